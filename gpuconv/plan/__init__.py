@@ -1,0 +1,1 @@
+"""From a problem to the launches that solve it. Free of torch."""

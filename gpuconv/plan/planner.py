@@ -1,0 +1,62 @@
+"""Problem -> candidates -> plan."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpuconv.plan.device import Device
+from gpuconv.plan.table import FAMILIES, VARIANTS
+from gpuconv.plan.types import Candidate, Plan, Tier
+from gpuconv.shapes.view import Problem
+
+# Process-wide, since autograd runs a CUDA backward pass on a thread of its own.
+restriction: frozenset[str] = frozenset()
+
+
+class NoKernelError(RuntimeError):
+    """None of the kernels that the planner may use can take the problem."""
+
+
+@contextmanager
+def restrict(*names: str) -> Iterator[None]:
+    """Plan with only these variants and families. For tests, validation and tuning."""
+    global restriction
+    if unknown := set(names) - VARIANTS.keys() - {family.name for family in FAMILIES}:
+        raise ValueError(f"no kernel variant or family is called {', '.join(sorted(unknown))}")
+    outer, restriction = restriction, frozenset(names)
+    try:
+        yield
+    finally:
+        restriction = outer
+
+
+def candidates(problem: Problem, device: Device, tiers: tuple[Tier, ...] = tuple(Tier)) -> list[Candidate]:
+    """Every way in which these tiers can solve the problem, best predicted first."""
+    # Only the general kernels deal with empty inputs.
+    empty = any(view is not None and view.numel == 0 for view in problem.inputs.values())
+    ranked = [
+        (family.tier, candidate)
+        for family in FAMILIES
+        if isinstance(problem, family.problem_type) and family.tier in tiers
+        if not empty or family.tier == Tier.GENERAL
+        for candidate in family.candidates(problem, device)
+    ]
+    return [candidate for _, candidate in sorted(ranked, key=lambda entry: (entry[0], entry[1].seconds))]
+
+
+def choices(problem: Problem, device: Device, only: frozenset[str] = frozenset()) -> list[Candidate]:
+    """The candidates that the planner may pick from: those named in `only`, or else the best tier that has any."""
+    if only:
+        found = [c for c in candidates(problem, device) if c.variant.name in only or c.variant.family in only]
+        if found:
+            return found
+    else:
+        for tier in (Tier.SPECIALISED, Tier.BROAD, Tier.GENERAL):
+            if found := candidates(problem, device, (tier,)):
+                return found
+    raise NoKernelError(f"{', '.join(sorted(only)) or 'gpuconv'} cannot run {problem}")
+
+
+def plan(problem: Problem, device: Device, only: frozenset[str] = frozenset()) -> Plan:
+    if all(view is None or view.numel == 0 for view in problem.outputs.values()):
+        return Plan()
+    return choices(problem, device, only)[0].build()
