@@ -1,0 +1,1 @@
+"""Running plans: on the extension, on CuPy and on the emulator."""

@@ -1,0 +1,46 @@
+// The emulator's twin of kernels/ptx/memory.cuh.
+#pragma once
+
+#include "common/types.cuh"
+
+namespace gpuconv {
+
+using emulator::commit_copies;
+using emulator::dynamic_shared;
+
+template <class V>
+V load_global(const void* source, bool active = true, emulator::Site site = {}) {
+  V value;
+  emulator::load(emulator::Space::global, &value, source, sizeof(V), active, site);
+  return value;
+}
+
+template <class V>
+void store_global(void* target, V value, bool active = true, emulator::Site site = {}) {
+  emulator::store(emulator::Space::global, target, &value, sizeof(V), active, site);
+}
+
+template <class V>
+V load_shared(const void* source, bool active = true, emulator::Site site = {}) {
+  V value;
+  emulator::load(emulator::Space::shared, &value, source, sizeof(V), active, site);
+  return value;
+}
+
+template <class V>
+void store_shared(void* target, V value, bool active = true, emulator::Site site = {}) {
+  emulator::store(emulator::Space::shared, target, &value, sizeof(V), active, site);
+}
+
+template <int kBytes>
+void copy_async(void* target, const void* source, int source_bytes = kBytes, emulator::Site site = {}) {
+  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
+  emulator::copy_async(target, source, kBytes, source_bytes, site);
+}
+
+template <int kPending>
+void wait_copies() {
+  emulator::wait_copies(kPending);
+}
+
+}  // namespace gpuconv

@@ -1,0 +1,81 @@
+// Checks every access to global memory, and routes raw-pointer accesses, which the compiler reports through the
+// thread sanitizer's hooks, to the same checks.
+#include <cstring>
+
+#include "runtime.h"
+
+namespace emulator {
+
+Range library_image, static_shared;
+
+void check_alignment(const void* address, int size, Site site) {
+  if (uintptr_t(address) & (size - 1)) fail(site, "misaligned %d-byte access at %p", size, address);
+}
+
+void check_global(const void* address, int size, bool write, Site site) {
+  const Buffer* nearest = nullptr;
+  int64_t nearest_offset = 0;
+  for (const Buffer* buffer = launch->buffers; buffer < launch->buffers + launch->buffer_count; ++buffer) {
+    const int64_t offset = static_cast<const char*>(address) - buffer->range.begin;
+    if (!buffer->range.holds(address, size)) {
+      if (!nearest || std::abs(offset) < std::abs(nearest_offset)) nearest = buffer, nearest_offset = offset;
+      continue;
+    }
+    if (write) {
+      if (!buffer->written) fail(site, "write to the input '%s'", buffer->name);
+      memset(buffer->written + offset, 1, size);
+    } else if (buffer->written && memchr(buffer->written + offset, 0, size)) {
+      fail(site, "read of unwritten global memory at byte %ld of '%s'", offset, buffer->name);
+    }
+    return;
+  }
+  fail(site, "out-of-bounds %s of %d bytes at byte %ld of '%s', which has %zu", write ? "write" : "read", size,
+       nearest_offset, nearest ? nearest->name : "", nearest ? nearest->range.size : 0);
+}
+
+static void access(Space space, const void* address, int size, bool write, Site site) {
+  if (size) (space == Space::global ? check_global : check_shared)(address, size, write, site);
+  if (!launch->counting) return;
+  const Access kinds[2][2] = {{Access::global_load, Access::global_store}, {Access::shared_load, Access::shared_store}};
+  count(kinds[int(space)][write], address, size, site);
+}
+
+void load(Space space, void* value, const void* source, int size, bool active, Site site) {
+  if (active) check_alignment(source, size, site);
+  access(space, source, active ? size : 0, false, site);
+  active ? memcpy(value, source, size) : memset(value, 0, size);
+}
+
+void store(Space space, void* target, const void* value, int size, bool active, Site site) {
+  if (active) check_alignment(target, size, site);
+  access(space, target, active ? size : 0, true, site);
+  if (active) memcpy(target, value, size);
+}
+
+[[gnu::noinline]] static void raw_access(const void* address, size_t size, int alignment, bool write, void* code) {
+  if (library_image.holds(address)) return;
+  // A library's thread-local segment is only allocated on first use.
+  if (static_shared.size && !static_shared.begin) find_kernel_library();
+  const Site site(static_cast<const char*>(code), 0);
+  check_alignment(address, alignment, site);
+  access(shared_offset(address) < 0 ? Space::global : Space::shared, address, size, write, site);
+}
+
+#define GPUCONV_HOOK(name, parameters, size, alignment, write)                                            \
+  extern "C" void __tsan_##name parameters {                                                              \
+    if (!stacks.holds(address)) raw_access(address, size, alignment, write, __builtin_return_address(0)); \
+  }
+#define GPUCONV_HOOKS(size)                                    \
+  GPUCONV_HOOK(read##size, (void* address), size, size, false) \
+  GPUCONV_HOOK(write##size, (void* address), size, size, true)
+
+GPUCONV_HOOKS(1)
+GPUCONV_HOOKS(2)
+GPUCONV_HOOKS(4)
+GPUCONV_HOOKS(8)
+GPUCONV_HOOKS(16)
+GPUCONV_HOOK(read_range, (void* address, size_t size), size, 1, false)
+GPUCONV_HOOK(write_range, (void* address, size_t size), size, 1, true)
+extern "C" void __tsan_init() {}
+
+}  // namespace emulator

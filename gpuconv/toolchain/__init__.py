@@ -1,0 +1,1 @@
+"""Compiling and inspecting kernels. Free of torch."""
