@@ -1,0 +1,46 @@
+"""Plans on a GPU, through the compiled extension."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from types import ModuleType
+
+import torch  # noqa: F401  (the extension needs libtorch loaded)
+
+from gpuconv.plan.cost import round_up
+from gpuconv.plan.device import Device
+from gpuconv.plan.types import Plan
+
+
+@cache
+def module() -> ModuleType:
+    try:
+        return importlib.import_module("gpuconv._C")
+    except ImportError as error:
+        raise RuntimeError(
+            f"gpuconv's CUDA extension could not be loaded ({error}); build it with `make build` or `pip install .`"
+        ) from error
+
+
+@cache
+def device(index: int) -> Device:
+    return Device.query(partial(module().attribute, index))
+
+
+def launcher(plan: Plan, roles: Sequence[str], index: int) -> Callable[..., None]:
+    """A function of a stream and the addresses of `roles`, which runs the plan on card `index`."""
+    starts, scratch_bytes = {}, 0
+    for role, size in plan.scratch.items():
+        starts[role] = scratch_bytes
+        scratch_bytes += round_up(size, 256)
+    # All scratch is one allocation, whose address follows those of the roles.
+    offsets = dict.fromkeys(roles, 0) | starts
+    slots = dict.fromkeys(starts, len(roles)) | {role: slot for slot, role in enumerate(roles)}
+    launches = [
+        (
+            launch.kernel, *launch.grid, launch.variant.threads, launch.shared_bytes, launch.arguments.bind(offsets),
+            [(offset, slots[role]) for offset, role in launch.arguments.pointers],
+        )
+        for launch in plan.launches
+    ]  # fmt: skip
+    return partial(module().run, module().prepare(index, len(roles), scratch_bytes, launches))
