@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
-from platformdirs import user_cache_path
 
 from gpuconv.plan.structs import CSRC, KERNELS
 from gpuconv.toolchain.includes import source_digest
@@ -30,7 +29,7 @@ class CompileError(RuntimeError):
 
 
 def cache_directory() -> Path:
-    return Path(os.environ.get("GPUCONV_CACHE_DIR") or user_cache_path("gpuconv"))
+    return Path(os.environ.get("GPUCONV_CACHE_DIR") or Path.home() / ".cache" / "gpuconv")
 
 
 def _run(*arguments: str | Path, source: str = "") -> str:
