@@ -45,6 +45,21 @@ struct Plan {
 // Python has set the exception already.
 struct PythonError {};
 
+struct OutOfMemory : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// A launch blocks while the stream's queue is full, and other Python threads must be able to go on meanwhile.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil() { PyEval_RestoreThread(state_); }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 template <class Result>
 Result require(Result result) {
   if (!result) throw PythonError();
@@ -53,7 +68,7 @@ Result require(Result result) {
 
 void check(cudaError_t status, const char* action, const char* subject = "") {
   if (status == cudaSuccess) return;
-  cudaGetLastError();
+  cudaGetLastError();  // Clears it, so that it is reported once.
   std::string message = std::string("gpuconv could not ") + action + subject + ": " + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
       status == cudaErrorUnsupportedPtxVersion) {
@@ -67,16 +82,20 @@ const KernelEntry* find_kernel(const char* name) {
   for (const KernelEntry* entry = KernelEntry::first; entry; entry = entry->next) {
     if (std::strcmp(entry->name, name) == 0) return entry;
   }
-  throw std::runtime_error(std::string("gpuconv's extension has no kernel ") + name + "; rebuild it");
+  throw std::runtime_error(std::string("gpuconv's extension has no kernel ") + name +
+                           ". It was built for " GPUCONV_ARCHITECTURES
+                           "; rebuild it from these sources, with this card in TORCH_CUDA_ARCH_LIST");
 }
 
-// A kernel gets more than 48 KiB of shared memory only on request. The limit is shared by every plan that uses the
-// kernel, so it is set to the card's, not to this launch's. This is also where a card without code fails.
-void raise_shared_limit(const KernelEntry* kernel, int device) {
-  int limit;
-  check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "query the card");
-  check(cudaFuncSetAttribute(kernel->function, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), "load ",
-        kernel->name);
+// Loads the kernel on the current card, so a card without code fails here, before any launch. A kernel gets more than
+// 48 KiB of shared memory only on request; every plan that uses it shares that limit, which therefore only ever rises.
+void load(const Launch& launch) {
+  const KernelEntry& kernel = *launch.kernel;
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel.function), "load ", kernel.name);
+  if (int(launch.shared_bytes) <= attributes.maxDynamicSharedSizeBytes) return;
+  check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.shared_bytes),
+        "reserve shared memory for ", kernel.name);
 }
 
 Launch parse_launch(PyObject* description) {
@@ -106,7 +125,7 @@ PyObject* prepare(PyObject* arguments) {
   for (Py_ssize_t i = 0; i < PyList_Size(launches); ++i)
     plan->launches.push_back(parse_launch(PyList_GetItem(launches, i)));
   const DeviceGuard guard(plan->device);
-  for (const Launch& launch : plan->launches) raise_shared_limit(launch.kernel, plan->device);
+  for (const Launch& launch : plan->launches) load(launch);
   return PyCapsule_New(plan.release(), nullptr,
                        [](PyObject* capsule) { delete static_cast<Plan*>(PyCapsule_GetPointer(capsule, nullptr)); });
 }
@@ -117,10 +136,19 @@ torch::stable::Tensor allocate(int64_t bytes, int device) {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(), aoti_torch_device_type_cuda(), device,
                                &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("CUDA out of memory: gpuconv could not allocate " + std::to_string(bytes) +
-                             " bytes of workspace");
+    throw OutOfMemory("CUDA out of memory: gpuconv could not allocate " + std::to_string(bytes) +
+                      " bytes of workspace");
   }
   return torch::stable::Tensor(handle);
+}
+
+void enqueue(const Launch& launch, const uintptr_t* addresses, cudaStream_t stream) {
+  alignas(64) uintptr_t words[kMaxArgumentBytes / sizeof(uintptr_t)];
+  std::memcpy(words, launch.arguments.data(), launch.arguments.size());
+  for (const auto [offset, slot] : launch.pointers) words[offset / sizeof(uintptr_t)] += addresses[slot];
+  void* parameters[] = {words};
+  check(cudaLaunchKernel(launch.kernel->function, launch.grid, launch.threads, parameters, launch.shared_bytes, stream),
+        "launch ", launch.kernel->name);
 }
 
 // run(plan, stream, *addresses)
@@ -132,20 +160,15 @@ PyObject* run(PyObject* const* arguments, Py_ssize_t count) {
   for (int i = 0; i < plan->buffers; ++i) addresses[i] = uintptr_t(PyLong_AsVoidPtr(arguments[i + 2]));
   require(!PyErr_Occurred());
 
-  const DeviceGuard guard(plan->device);
-  std::optional<torch::stable::Tensor> scratch;
-  if (plan->scratch_bytes) {
-    scratch = allocate(plan->scratch_bytes, plan->device);
-    addresses[plan->buffers] = uintptr_t(scratch->data_ptr());
-  }
-  for (const Launch& launch : plan->launches) {
-    alignas(64) uintptr_t words[kMaxArgumentBytes / sizeof(uintptr_t)];
-    std::memcpy(words, launch.arguments.data(), launch.arguments.size());
-    for (const auto [offset, slot] : launch.pointers) words[offset / sizeof(uintptr_t)] += addresses[slot];
-    void* parameters[] = {words};
-    check(
-        cudaLaunchKernel(launch.kernel->function, launch.grid, launch.threads, parameters, launch.shared_bytes, stream),
-        "launch ", launch.kernel->name);
+  {
+    const WithoutGil unlocked;
+    const DeviceGuard guard(plan->device);
+    std::optional<torch::stable::Tensor> scratch;
+    if (plan->scratch_bytes) {
+      scratch = allocate(plan->scratch_bytes, plan->device);
+      addresses[plan->buffers] = uintptr_t(scratch->data_ptr());
+    }
+    for (const Launch& launch : plan->launches) enqueue(launch, addresses, stream);
   }
   Py_RETURN_NONE;
 }
@@ -169,11 +192,22 @@ PyObject* kernels(PyObject*) {
   return names;
 }
 
+// Callers that retry with a smaller batch catch PyTorch's own exception type.
+void set_out_of_memory(const char* message) {
+  PyObject* torch = PyImport_ImportModule("torch");
+  PyObject* type = torch ? PyObject_GetAttrString(torch, "OutOfMemoryError") : nullptr;
+  if (type) PyErr_SetString(type, message);
+  Py_XDECREF(type);
+  Py_XDECREF(torch);
+}
+
 template <auto kFunction, class... Arguments>
 PyObject* guarded(PyObject* /*module*/, Arguments... arguments) {
   try {
     return kFunction(arguments...);
   } catch (const PythonError&) {
+  } catch (const OutOfMemory& error) {
+    set_out_of_memory(error.what());
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }
