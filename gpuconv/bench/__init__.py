@@ -1,0 +1,1 @@
+"""Timing gpuconv beside its peers, on a GPU."""
