@@ -24,6 +24,12 @@ class Instruction(NamedTuple):
     operands: str
 
 
+class Resources(NamedTuple):
+    registers: int
+    stack_bytes: int
+    static_shared_bytes: int  # from sm_90 on, with the kilobyte that the driver reserves
+
+
 class MachineCode(NamedTuple):
     registers: int
     stack_bytes: int  # spills, and arrays that did not stay in registers
@@ -39,18 +45,25 @@ def _dump(binary: Path, *options: str) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=True, env={**os.environ, "PATH": path}).stdout
 
 
-def disassemble(binary: Path) -> dict[str, MachineCode]:
-    """Every kernel in a cubin or a library; of several architectures, the last."""
-    usage = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+)", _dump(binary, "-res-usage"))
-    listings = dict(listing.split("\n", 1) for listing in _dump(binary, "-sass").split("Function : ")[1:])
+def resources(binary: Path) -> list[tuple[str, Resources]]:
+    """Every kernel in a cubin or a library, once per architecture. Far quicker than disassembling."""
+    rows = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", _dump(binary, "-res-usage"))
+    return [(name, Resources(*map(int, numbers))) for name, *numbers in rows]
+
+
+def disassemble(binary: Path, *names: str) -> dict[str, MachineCode]:
+    """These kernels, or all, in a cubin or a library; of several architectures, the last."""
+    usage = dict(resources(binary))
+    only = ("-fun", ",".join(names)) if names else ()
+    listings = dict(listing.split("\n", 1) for listing in _dump(binary, "-sass", *only).split("Function : ")[1:])
     line = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+ )?([\w.]+) *(.*?) *;")
     return {
         name: MachineCode(
-            int(registers),
-            int(stack),
+            usage[name].registers,
+            usage[name].stack_bytes,
             [Instruction(int(at, 16), opcode, operands) for at, opcode, operands in line.findall(listings[name])],
         )
-        for name, registers, stack in usage
+        for name in names or usage
     }
 
 

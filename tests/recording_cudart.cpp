@@ -1,0 +1,87 @@
+// Stands in for the CUDA runtime, and for the parts of PyTorch that need a card, so that the launcher can run anywhere.
+// A kernel's "function" is its name. The card is an H100.
+#include <cuda_runtime_api.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+
+#include <cstring>
+#include <map>
+
+#include "kernel_table.h"
+
+using LaunchHook = cudaError_t (*)(const char* kernel, const unsigned* geometry, const void* arguments, void* stream,
+                                   int device);
+
+namespace {
+LaunchHook on_launch;
+int current_device = 0;
+std::map<std::pair<const void*, int>, int> shared_limits;
+
+int& shared_limit(const void* kernel) {
+  return shared_limits.try_emplace({kernel, current_device}, 48 * 1024).first->second;
+}
+}  // namespace
+
+extern "C" {
+#pragma GCC visibility push(default)
+void set_launch_hook(LaunchHook hook) { on_launch = hook; }
+int get_current_device() { return current_device; }
+void add_kernel(const char* name) {
+  const char* copy = strdup(name);
+  new gpuconv::KernelEntry(copy, copy);
+}
+#pragma GCC visibility pop
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+const char* cudaGetErrorString(cudaError_t status) { return status == cudaErrorInvalidValue ? "invalid" : "failed"; }
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  const std::map<cudaDeviceAttr, int> h100 = {
+      {cudaDevAttrComputeCapabilityMajor, 9},
+      {cudaDevAttrComputeCapabilityMinor, 0},
+      {cudaDevAttrMultiProcessorCount, 132},
+      {cudaDevAttrMaxSharedMemoryPerBlockOptin, 227 * 1024},
+      {cudaDevAttrMaxSharedMemoryPerMultiprocessor, 228 * 1024},
+      {cudaDevAttrMaxThreadsPerMultiProcessor, 2048},
+      {cudaDevAttrClockRate, 1980000},
+      {cudaDevAttrMemoryClockRate, 2619000},
+      {cudaDevAttrGlobalMemoryBusWidth, 5120},
+  };
+  if (!h100.contains(attribute)) return cudaErrorInvalidValue;
+  *value = h100.at(attribute);
+  return cudaSuccess;
+}
+
+// Card 7 is one that the binary has no code for.
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel) {
+  attributes->maxDynamicSharedSizeBytes = shared_limit(kernel);
+  return current_device == 7 ? cudaErrorNoKernelImageForDevice : cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || value > 227 * 1024) return cudaErrorInvalidValue;
+  shared_limit(kernel) = value;
+  return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
+                             cudaStream_t stream) {
+  if (int(shared_bytes) > shared_limit(kernel)) return cudaErrorInvalidValue;
+  const unsigned geometry[] = {grid.x, grid.y, grid.z, block.x, block.y, block.z, unsigned(shared_bytes)};
+  return on_launch(static_cast<const char*>(kernel), geometry, arguments[0], stream, current_device);
+}
+
+// Scratch then comes from PyTorch's real allocator, on the host.
+int32_t aoti_torch_device_type_cuda() { return aoti_torch_device_type_cpu(); }
+
+AOTITorchError aoti_torch_create_device_guard(int32_t device, DeviceGuardHandle* guard) {
+  *guard = reinterpret_cast<DeviceGuardHandle>(new int(current_device));
+  current_device = device;
+  return AOTI_TORCH_SUCCESS;
+}
+
+AOTITorchError aoti_torch_delete_device_guard(DeviceGuardHandle guard) {
+  current_device = *reinterpret_cast<int*>(guard);
+  delete reinterpret_cast<int*>(guard);
+  return AOTI_TORCH_SUCCESS;
+}
+}

@@ -1,0 +1,128 @@
+"""The real launcher, linked against a stand-in for the CUDA runtime that records each launch."""
+
+import ctypes
+import importlib.util
+import struct
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gpuconv.backends import extension
+from gpuconv.plan import planner
+from gpuconv.plan.device import H100
+from gpuconv.plan.epilogue import COMBINE, combine
+from gpuconv.plan.structs import Pointer, layout
+from gpuconv.plan.table import VARIANTS
+from gpuconv.plan.types import Plan
+from gpuconv.shapes import conv
+from gpuconv.shapes.view import dense
+from gpuconv.toolchain import build
+from gpuconv.toolchain.nvcc import find_tool
+from gpuconv.toolchain.targets import Target
+
+LAUNCH_FAILURE = 719  # cudaErrorLaunchFailure
+Hook = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint), ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int
+)
+KERNELS = VARIANTS | {variant.name: variant for variant in COMBINE.values()}
+SUM = combine("partials", 2, "y", dense((64,), "float32"))
+
+
+@pytest.fixture(scope="module")
+def linked(tmp_path_factory):
+    path = tmp_path_factory.mktemp("launcher") / "_C.so"
+    flags = [flag for flag in build.launcher_flags([Target(90)]) if flag != "-O2"]
+    sources = build.LAUNCHER, Path(__file__).with_name("recording_cudart.cpp")
+    libraries = "-cudart=none", "-cudadevrt=none", f"-L{build.torch_folder() / 'lib'}", "-ltorch_cpu"
+    linking = "-shared", "--no-device-link", "-Xlinker=-Bsymbolic"
+    subprocess.run([find_tool("nvcc"), *flags, *linking, *sources, *libraries, "-o", path], check=True)
+    library = ctypes.CDLL(str(path))
+    for name in KERNELS:
+        library.add_kernel(name.encode())
+    return library, importlib.util.module_from_spec(importlib.util.spec_from_file_location("recorded._C", path))
+
+
+@pytest.fixture
+def cuda(linked, monkeypatch):
+    library, module = linked
+    state = SimpleNamespace(launches=[], status=0, current_device=library.get_current_device)
+
+    @Hook
+    def record(kernel, geometry, arguments, stream, device):
+        data = ctypes.string_at(arguments, layout(KERNELS[kernel.decode()].params).size)
+        state.launches.append((kernel.decode(), tuple(geometry[:7]), data, stream, device))
+        return state.status
+
+    library.set_launch_hook(record)
+    monkeypatch.setattr(extension, "module", lambda: module)
+    yield state  # The hook lives as long as this frame.
+
+
+def expected(launch, addresses, stream, device):
+    geometry = (*launch.grid, launch.variant.threads, 1, 1, launch.shared_bytes)
+    return launch.kernel, geometry, launch.arguments.bind(addresses), stream, device
+
+
+def test_the_card_is_read_from_the_attributes_that_cuda_names(cuda):
+    assert extension.device.__wrapped__(0) == pytest.approx(H100, rel=1e-3)
+
+
+def test_each_call_binds_its_own_addresses_stream_and_card(cuda):
+    x, w, bias = dense((2, 3, 9, 9), "float64"), dense((4, 3, 3, 3), "float64"), dense((4,), "float64")
+    plan = planner.plan(conv.fprop(x, w, bias, None, (1, 1), (0, 0, 0, 0), (1, 1), 1), H100)
+    roles = "x", "w", "bias", "residual", "y"
+    run = extension.launcher(plan, roles, 1)
+    for stream, base in (0x7F12_3456_7890, 0x7FFF_0000_0000), (1, 4096):
+        addresses = {role: base + 2**33 * i for i, role in enumerate(roles)}
+        run(stream, *addresses.values())
+        assert cuda.launches.pop() == expected(plan.launches[0], addresses, stream, 1)
+    assert cuda.launches == []
+    assert cuda.current_device() == 0
+
+
+def test_scratch_roles_share_one_allocation_without_overlap(cuda):
+    output = dense((64,), "float32")
+    first = combine("a", 2, "b", output)._replace(grid=(2**31 - 1, 3, 65535))
+    second = combine(Pointer("b", 128), 1, "y", output)
+    extension.launcher(Plan((first, second), {"a": 513, "b": 512}), ["y"], 0)(5, 0x1000)
+    (start,) = struct.unpack_from("q", cuda.launches[0][2])
+    addresses = {"a": start, "b": start + 768, "y": 0x1000}
+    assert start > 0x1000
+    assert cuda.launches == [expected(launch, addresses, 5, 0) for launch in (first, second)]
+
+
+def test_a_smaller_plan_does_not_take_shared_memory_from_a_larger_one(cuda):
+    sizes = 200_000, 50_000
+    runs = [extension.launcher(Plan((SUM._replace(shared_bytes=size),)), ["partials", "y"], 2) for size in sizes]
+    for run in runs:
+        run(0, 16, 32)
+    assert tuple(geometry[6] for _, geometry, *_ in cuda.launches) == sizes
+
+
+def test_scratch_that_does_not_fit_raises_pytorchs_error_before_any_launch(cuda):
+    with pytest.raises(torch.OutOfMemoryError, match=f"could not allocate {2**60} bytes"):
+        extension.launcher(Plan((SUM,), {"partials": 2**60}), ["y"], 0)(0, 16)
+    assert cuda.launches == []
+
+
+def test_a_card_without_code_is_told_how_to_rebuild(cuda):
+    with pytest.raises(RuntimeError, match=r"load combine_float32.*built for sm_90a.*TORCH_CUDA_ARCH_LIST"):
+        extension.launcher(Plan((SUM,)), ["partials", "y"], 7)
+    assert cuda.current_device() == 0
+
+
+def test_a_failed_launch_names_its_kernel_and_stops_the_plan(cuda):
+    cuda.status = LAUNCH_FAILURE
+    with pytest.raises(RuntimeError, match="could not launch combine_float32"):
+        extension.launcher(Plan((SUM, SUM)), ["partials", "y"], 1)(0, 16, 32)
+    assert len(cuda.launches) == 1
+    assert cuda.current_device() == 0
+
+
+def test_a_kernel_that_the_binary_lacks_asks_for_a_rebuild(cuda):
+    launch = SUM._replace(variant=SimpleNamespace(name="added_since", threads=32))
+    with pytest.raises(RuntimeError, match=r"no kernel added_since.*rebuild"):
+        extension.launcher(Plan((launch,)), ["partials", "y"], 0)
