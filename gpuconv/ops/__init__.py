@@ -1,5 +1,5 @@
 """Importing this registers `torch.ops.gpuconv`, which loading an exported program needs."""
 
-from gpuconv.ops import conv
+from gpuconv.ops import conv, pool
 
-__all__ = ["conv"]
+__all__ = ["conv", "pool"]
