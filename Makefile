@@ -23,7 +23,7 @@ build: setup  ## Compile the extension in place; only what changed is compiled a
 
 # With no card the binary is only inspected, and one architecture does for that.
 ifndef HAS_GPU
-test: export TORCH_CUDA_ARCH_LIST ?= 9.0
+test report: export TORCH_CUDA_ARCH_LIST ?= 9.0
 endif
 test: build  ## Run the tests, on the GPU or else on the emulator; ARGS go to pytest
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
@@ -34,7 +34,7 @@ demo: $(if $(HAS_GPU),build,setup)  ## Classify a photo with ResNet-18, on the G
 lint: setup  ## Check style and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy gpuconv
+	$(BIN)/mypy gpuconv bench
 	@$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES) && echo 'clang-format: no changes'
 
 format: setup  ## Format Python and CUDA
@@ -45,7 +45,7 @@ format: setup  ## Format Python and CUDA
 gpu:  ## Build, test, validate and benchmark on a GPU, with PYTHON as it is: nothing is installed
 	$(PYTHON) -m bench.gpu $(ARGS)
 
-report: setup  ## The speed checks that need no GPU
+report: build  ## The speed checks that need no GPU
 	$(BIN)/python -m bench.report $(ARGS)
 
 release-check: setup  ## Install every kind of distribution outside the checkout, and check each

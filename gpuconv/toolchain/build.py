@@ -90,17 +90,18 @@ def _write_if_changed(path: Path, text: str) -> None:
 
 def _generate(variants: Iterable[Variant], targets: Sequence[Target], folder: Path) -> None:
     nvcc, script = find_tool("nvcc").absolute(), io.StringIO()
-    writer = ninja.Writer(script, width=120)
+    writer = ninja.Writer(script, width=120)  # type: ignore[arg-type]  # Its stub says str.
     writer.variable("nvcc", _shell([str(nvcc)]))
     writer.rule("compile", _COMPILE, "nvcc $in", depfile="$out.d", deps="gcc")
     writer.rule("link", f"$nvcc $in {_shell(_link_flags(nvcc))} -o $out", "link $out")
-    objects = writer.build("launcher.o", "compile", str(LAUNCHER), variables={"flags": _shell(launcher_flags(targets))})
+    steps = {"launcher.o": (str(LAUNCHER), launcher_flags(targets))}
     for unit in units(variants):
         if architectures := gencode(targets, unit.hopper):
             _write_if_changed(folder / f"{unit.name}.cu", unit.source)
-            flags = _shell([*FLAGS, *_LIBRARY_FLAGS, *architectures])
-            objects += writer.build(f"{unit.name}.o", "compile", f"{unit.name}.cu", variables={"flags": flags})
-    writer.build("_C.so", "link", objects)
+            steps[f"{unit.name}.o"] = f"{unit.name}.cu", [*FLAGS, *_LIBRARY_FLAGS, *architectures]
+    for output, (source, flags) in steps.items():
+        writer.build([output], "compile", [source], variables={"flags": _shell(flags)})
+    writer.build(["_C.so"], "link", list(steps))
     _write_if_changed(folder / "build.ninja", script.getvalue())
 
 

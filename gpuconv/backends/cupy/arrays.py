@@ -1,0 +1,132 @@
+"""Solves a problem on arrays: CuPy's on their GPU and, inside `emulate()`, NumPy's on the emulator."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from gpuconv.backends.cupy import kernels
+from gpuconv.backends.emulator import plans, switch
+from gpuconv.backends.emulator.runtime import aligned_bytes
+from gpuconv.plan import planner, tracing
+from gpuconv.plan.device import Device
+from gpuconv.plan.types import Plan
+from gpuconv.shapes.conv import ConvProblem
+from gpuconv.shapes.view import ITEMSIZE, Problem, View, alignment_of
+
+Array = Any  # CuPy has no type annotations
+Describe = Callable[..., Problem]
+# The shape, the strides in bytes, the dtype, the address's low bits, and the card, which is None on the host.
+Signature = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any], int, int | None]
+
+_tf32 = ContextVar("tf32", default=os.environ.get("CUPY_TF32", "0") == "1")
+
+
+class Call(NamedTuple):
+    plan: Plan
+    problem: Problem
+    launch: Callable[[Mapping[str, int]], None]  # of each role's address
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Whether float32 convolutions may round their operands to TF32. By default they do only if CUPY_TF32=1."""
+    token = _tf32.set(allowed)
+    try:
+        yield
+    finally:
+        _tf32.reset(token)
+
+
+def operand(op: str, name: str, array: Any) -> Array:
+    """An argument as `run` takes it. The tuned kernels walk memory upwards, so a reversed view is copied."""
+    if not isinstance(array, cupy.ndarray):
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"{op}: {name} must be a CuPy array, not {type(array).__name__}; use cupy.asarray")
+        if not switch.switch.on:
+            remedy = "move it to the GPU with cupy.asarray" if cupy.is_available() else "CuPy finds no GPU here"
+            raise TypeError(
+                f"{op}: {name} is a NumPy array; {remedy}. To run on the CPU, slowly, use `with gpuconv.emulate():`"
+            )
+    return array.copy(order="K") if min(array.strides, default=0) < 0 else array
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+
+def _signature(array: Array) -> Signature:
+    card = None if isinstance(array, np.ndarray) else array.data.device_id
+    return array.shape, array.strides, array.dtype, address_of(array) & 15, card
+
+
+def _view(signature: Signature) -> View:
+    shape, strides, dtype, low_bits, _ = signature
+    if dtype.name not in ITEMSIZE or not dtype.isnative:
+        raise NotImplementedError(f"gpuconv has no kernels for dtype {dtype}; convert it with .astype('float32')")
+    if any(offset % dtype.itemsize for offset in (low_bits, *strides)):
+        raise ValueError(f"an array with strides {strides} is not aligned to its {dtype} elements; pass a copy")
+    return View(shape, tuple(stride // dtype.itemsize for stride in strides), dtype.name, alignment_of(low_bits))
+
+
+def view_of(array: Array) -> View:
+    return _view(_signature(array))
+
+
+def _require_one_card(cards: Sequence[int | None]) -> None:
+    if len(set(cards)) > 1:
+        places = " and ".join("the host" if card is None else f"GPU {card}" for card in dict.fromkeys(cards))
+        raise ValueError(f"expected all arrays on one device, but found {places}; move them together with cupy.asarray")
+
+
+@lru_cache(maxsize=4096)
+def _prepare(
+    describe: Describe,
+    signatures: tuple[Signature | None, ...],
+    options: tuple[Any, ...],
+    allow_tf32: bool,
+    only: frozenset[str],
+    card: int | Device,
+) -> Call:
+    problem = describe(*(signature and _view(signature) for signature in signatures), *options)
+    if allow_tf32 and isinstance(problem, ConvProblem) and problem.dtype == "float32":
+        problem = problem._replace(tf32=True)
+    if isinstance(card, Device):
+        plan = planner.plan(problem, card, only)
+        return Call(plan, problem, partial(plans.run, problem, plan, device=card))
+    plan = planner.plan(problem, kernels.device(card), only)
+    return Call(plan, problem, kernels.launcher(plan, card))
+
+
+def _allocate(view: View, on_host: bool) -> Array:
+    strides = tuple(stride * view.itemsize for stride in view.strides)
+    if on_host:
+        return np.ndarray(view.shape, view.dtype, aligned_bytes(view.nbytes), strides=strides)
+    return cupy.ndarray(view.shape, view.dtype, cupy.cuda.alloc(view.nbytes), strides)
+
+
+def run(describe: Describe, arrays: Sequence[Array | None], options: tuple[Any, ...]) -> list[Array | None]:
+    """`describe` takes the arrays' views, then the options, which must be hashable. Arrays come from `operand`."""
+    signatures = tuple(None if array is None else _signature(array) for array in arrays)
+    cards = [signature[4] for signature in signatures if signature]
+    _require_one_card(cards)
+    card = cards[0]
+    if card is not None and card != kernels.current_card():
+        raise ValueError(
+            f"the arrays are on GPU {card}, but CuPy's current device is {kernels.current_card()}; "
+            "make the call inside `with array.device:`"
+        )
+    plan, problem, launch = _prepare(
+        describe, signatures, options, _tf32.get(), planner.restriction, switch.device if card is None else card
+    )
+    outputs = [view and _allocate(view, card is None) for view in problem.outputs.values()]
+    buffers = zip((*problem.inputs, *problem.outputs), (*arrays, *outputs), strict=True)
+    launch({role: 0 if array is None else address_of(array) for role, array in buffers})
+    if tracing.recorders:
+        tracing.record(plan)
+    return outputs
