@@ -3,18 +3,24 @@
 Operands are small integers, so every sum is exact in float32, and a result must equal the reference rounded once.
 """
 
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
+from hypothesis import strategies as st
 
 import gpuconv
 from gpuconv.ops import conv as ops
+from gpuconv.plan.device import H100, RTX_4090
 from gpuconv.plan.planner import restrict
-from gpuconv.shapes.conv import conv_geometry
+from gpuconv.shapes.conv import PADDING_MODES, conv_geometry
 
 TUNED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 LAYOUTS = ("nchw", "nhwc")
+# For `stand_in_for`. A small problem fills a card with one SM, and so gets the plan of a large one.
+SMALL_CARD = H100._replace(sms=1)
+CARDS = (H100, SMALL_CARD, RTX_4090._replace(sms=2))
 
 
 def arrange(tensor, layout):
@@ -35,6 +41,17 @@ def arrange(tensor, layout):
     if view == "gaps":
         return allocate(2 * n, 2 * c, 2 * h, 2 * w)[1::2, 1::2, 1::2, 1::2].copy_(tensor)
     return allocate(n, c, h, w, offset=view == "offset").copy_(tensor)
+
+
+@contextmanager
+def precision_of(name):
+    """Yields the dtype of a precision: a dtype's name, where float32 is strict, or `tf32`."""
+    outer = torch.backends.cudnn.conv.fp32_precision
+    torch.backends.cudnn.conv.fp32_precision = "tf32" if name == "tf32" else "ieee"
+    try:
+        yield torch.float32 if name == "tf32" else getattr(torch, name)
+    finally:
+        torch.backends.cudnn.conv.fp32_precision = outer
 
 
 def integers(*shape):
@@ -61,10 +78,36 @@ class Conv:
     def geometry(self):
         return conv_geometry(self.kernel, self.stride, self.padding, self.dilation, self.groups)
 
+    def with_zero_padding(self):
+        return replace(self, padding_mode="zeros")
+
     def reference(self, x, w, bias):
         stride, (top, bottom, left, right), dilation, groups = self.geometry
         mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
         return F.conv2d(F.pad(x, (left, right, top, bottom), mode), w, bias, stride, 0, dilation, groups)
+
+
+@st.composite
+def convolutions(draw):
+    """Small dense or wide-group convolutions, over every option."""
+
+    def two(*values):
+        return draw(st.sampled_from(values)), draw(st.sampled_from(values))
+
+    pointwise = draw(st.integers(0, 3)) == 0
+    kernel = (1, 1) if pointwise else two(3, 3, 1, 2, 4, 5)
+    stride, dilation, padding = two(1, 1, 1, 2, 2, 3, 4), two(1, 1, 1, 2, 3, 6), two(1, 0, 2, 5)
+    if pointwise and draw(st.integers(0, 3)):
+        stride, padding = (1, 1), (0, 0)
+    least = [max(d * (k - 1) + 1 - 2 * p, 1) for k, d, p in zip(kernel, dilation, padding, strict=True)]
+    size = [low + draw(st.integers(0, 18)) for low in least]
+    mode = draw(st.sampled_from(("zeros", "zeros", *PADDING_MODES)))
+    if any(p >= n for p, n in zip(padding, size, strict=True)):
+        mode = "zeros"
+    groups = draw(st.sampled_from([1, 1, 1, 2, 3]))
+    channels, filters = two(8, 1, 3, 10, 20, 32, 40, 67, 72, 136)
+    shape = draw(st.integers(1, 3)), channels * groups, *size
+    return Conv(shape, filters * groups, kernel, stride, padding, dilation, groups, mode, draw(st.booleans()))
 
 
 def check_pass(case, pass_, device, dtype, layout, only=(), residual=False, activation="none", pool=False):

@@ -25,6 +25,7 @@ struct TensorMath {
   static_assert(!kStrict || kSame<T, float>);
   using Element = T;
   static constexpr int kDepth = 32 / sizeof(T);  // Terms per product.
+  static constexpr bool kSplits = kStrict;
 
   // Four registers: a 16-row fragment of A, or two 8-column fragments of B. Only strict float32 uses `low`.
   struct Fragment {

@@ -20,17 +20,48 @@ GPUCONV_DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+#define GPUCONV_LOAD_IF(predicate, load) "{ .reg .pred p; setp.ne.b32 p, " predicate ", 0; @p ld.global.nc." load "; }"
+
 // From global memory that this launch does not write. Gives zeros, and reads nothing, where `active` is false.
+// An `if` would let the compiler move each address's arithmetic behind its own branch, and repeat it there.
 template <class V>
 GPUCONV_DEVICE V load_global(const void* source, bool active = true) {
   Word<V> word = {};
-  if (active) word = __ldg(static_cast<const Word<V>*>(source));
+  if constexpr (sizeof(V) == 16) {
+    asm volatile(GPUCONV_LOAD_IF("%5", "v4.u32 {%0, %1, %2, %3}, [%4]")
+                 : "+r"(word.x), "+r"(word.y), "+r"(word.z), "+r"(word.w)
+                 : "l"(source), "r"(int(active)));
+  } else if constexpr (sizeof(V) == 8) {
+    asm volatile(GPUCONV_LOAD_IF("%3", "v2.u32 {%0, %1}, [%2]")
+                 : "+r"(word.x), "+r"(word.y)
+                 : "l"(source), "r"(int(active)));
+  } else if constexpr (sizeof(V) == 4) {
+    asm volatile(GPUCONV_LOAD_IF("%2", "u32 %0, [%1]") : "+r"(word) : "l"(source), "r"(int(active)));
+  } else {
+    unsigned wide = 0;
+    if constexpr (sizeof(V) == 2) {
+      asm volatile(GPUCONV_LOAD_IF("%2", "u16 %0, [%1]") : "+r"(wide) : "l"(source), "r"(int(active)));
+    } else {
+      asm volatile(GPUCONV_LOAD_IF("%2", "u8 %0, [%1]") : "+r"(wide) : "l"(source), "r"(int(active)));
+    }
+    word = wide;
+  }
   return bit_cast<V>(word);
+}
+
+#undef GPUCONV_LOAD_IF
+
+// `pointer` + index * stride bytes, in one instruction. The compiler would widen both factors first.
+template <class T>
+GPUCONV_DEVICE T* step_bytes(T* pointer, int index, int stride) {
+  T* result;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(result) : "r"(index), "r"(stride), "l"(pointer));
+  return result;
 }
 
 template <class V>
 GPUCONV_DEVICE void store_global(void* target, const V& value, bool active = true) {
-  if (active) __stwb(static_cast<Word<V>*>(target), bit_cast<Word<V>>(value));
+  if (active) *static_cast<Word<V>*>(target) = bit_cast<Word<V>>(value);
 }
 
 template <class V>
@@ -45,19 +76,23 @@ GPUCONV_DEVICE void store_shared(void* target, const V& value, bool active = tru
   if (active) *static_cast<Word<V>*>(target) = bit_cast<Word<V>>(value);
 }
 
+#define GPUCONV_COPY_IF(cache)                                                       \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p cp.async." cache            \
+               ".shared.global [%0], [%1], %2, %3; }" ::"r"(shared_address(target)), \
+               "l"(source), "n"(kBytes), "r"(source_bytes), "r"(int(active))         \
+               : "memory")
+
 // Starts writing kBytes (4, 8 or 16) of shared memory: `source_bytes` from global memory, then zeros.
 template <int kBytes>
-GPUCONV_DEVICE void copy_async(void* target, const void* source, int source_bytes = kBytes) {
+GPUCONV_DEVICE void copy_async(void* target, const void* source, int source_bytes = kBytes, bool active = true) {
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
-                 "r"(source_bytes)
-                 : "memory");
+    GPUCONV_COPY_IF("cg");  // Only this size may bypass L1.
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)), "l"(source),
-                 "n"(kBytes), "r"(source_bytes)
-                 : "memory");
+    GPUCONV_COPY_IF("ca");
   }
 }
+
+#undef GPUCONV_COPY_IF
 
 // Closes a group of this thread's copies.
 GPUCONV_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -15,6 +15,11 @@ V load_global(const void* source, bool active = true, emulator::Site site = {}) 
   return value;
 }
 
+template <class T>
+T* step_bytes(T* pointer, int index, int stride) {
+  return reinterpret_cast<T*>(reinterpret_cast<int64>(pointer) + int64(index) * stride);
+}
+
 template <class V>
 void store_global(void* target, V value, bool active = true, emulator::Site site = {}) {
   emulator::store(emulator::Space::global, target, &value, sizeof(V), active, site);
@@ -33,9 +38,10 @@ void store_shared(void* target, V value, bool active = true, emulator::Site site
 }
 
 template <int kBytes>
-void copy_async(void* target, const void* source, int source_bytes = kBytes, emulator::Site site = {}) {
+void copy_async(void* target, const void* source, int source_bytes = kBytes, bool active = true,
+                emulator::Site site = {}) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
-  emulator::copy_async(target, source, kBytes, source_bytes, site);
+  if (active) emulator::copy_async(target, source, kBytes, source_bytes, site);
 }
 
 template <int kPending>

@@ -1,0 +1,58 @@
+// The mma.sync main loop of fprop, dgrad and wgrad. A `Feed` supplies the operands:
+//
+//   locate()   fills the table that the next loads go by        slices()      the depth of the present step
+//   fetch()    starts the copies of the step kStages - 1 ahead  a(slice, i)   a fragment of each operand
+//   gather()   loads what cannot be copied asynchronously       b(slice, j)
+//   advance()  moves to the next step
+#pragma once
+
+#include "common/tensor_math.cuh"
+#include "igemm/tile.cuh"
+
+namespace gpuconv {
+
+constexpr int kStages = 3;
+constexpr int kSlices = 4;  // A row of shared memory is this many products deep.
+
+GPUCONV_DEVICE int next_in_ring(int index, int size) { return index + 1 == size ? 0 : index + 1; }
+
+template <class Math, class Tile, class Feed>
+GPUCONV_DEVICE void multiply_slice(typename Tile::Sums& sums, const Feed& feed, int slice) {
+  typename Math::Fragment b[Tile::kFragmentsN];
+#pragma unroll
+  for (int j = 0; j < Tile::kFragmentsN; ++j) b[j] = Math::prepare(feed.b(slice, j));
+#pragma unroll
+  for (int i = 0; i < Tile::kFragmentsM; ++i) {
+    const auto a = Math::prepare(feed.a(slice, i));
+#pragma unroll
+    for (int j = 0; j < 2 * Tile::kFragmentsN; ++j) Math::multiply(sums[i][j], a, b[j / 2], j % 2);
+  }
+}
+
+template <class Math, class Tile, class Feed>
+GPUCONV_DEVICE void mainloop(typename Tile::Sums& sums, Feed& feed, int steps) {
+  // The turns before step 0 only fill the pipeline.
+#pragma unroll 1
+  for (int step = 1 - kStages; step < steps; ++step) {
+    const bool fetches = step + kStages - 1 < steps;
+    if (Feed::kGathers ? step >= 0 : fetches) feed.locate();
+    wait_copies<kStages - 2>();
+    __syncthreads();  // This step's copies and the table are visible, and the stage to refill is no longer read.
+    if (fetches) feed.fetch();
+    commit_copies();
+    if (step < 0) continue;
+    if constexpr (Feed::kGathers) feed.gather();
+    // A full step is straight-line code, in which the compiler loads each slice during the one before.
+    const int slices = feed.slices();
+    if (Feed::kUnrolls && !Math::kSplits && slices == kSlices) {
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) multiply_slice<Math, Tile>(sums, feed, slice);
+    } else {
+#pragma unroll 1
+      for (int slice = 0; slice < slices; ++slice) multiply_slice<Math, Tile>(sums, feed, slice);
+    }
+    feed.advance();
+  }
+}
+
+}  // namespace gpuconv

@@ -1,0 +1,111 @@
+"""fprop and dgrad on mma.sync."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from gpuconv.plan.cost import MEMORY_LATENCY, ceil_div, predict
+from gpuconv.plan.device import MAX_GRID, Device
+from gpuconv.plan.epilogue import COMBINE, combine_seconds
+from gpuconv.plan.families.igemm.conv_gemm import ConvGemm, piece_bytes
+from gpuconv.plan.families.igemm.filters import PACK, filter_operand
+from gpuconv.plan.families.igemm.patches import Tiling
+from gpuconv.plan.families.igemm.tiles import L2_BYTES_PER_CYCLE, ROW_BYTES, STAGES, Tile
+from gpuconv.plan.precision import MATHS
+from gpuconv.plan.types import Candidate, Family, Plan, Tier, Variant
+from gpuconv.shapes.conv import ConvProblem
+
+_SOURCES = ("copied", "gathered", "planes")
+_EVERY = tuple(MATHS)
+# tile, precisions, sources
+_ROWS = (
+    (Tile(2, 2, 4, 4, 2), ("float16", "bfloat16", "tf32"), _SOURCES),
+    (Tile(4, 1, 4, 4, 2), ("float16", "bfloat16"), ("copied", "gathered")),
+    (Tile(2, 2, 4, 2, 3), _EVERY, _SOURCES),
+    (Tile(4, 1, 2, 2, 4), _EVERY, _SOURCES),
+    (Tile(2, 2, 2, 2, 4), _EVERY, _SOURCES),
+)
+VARIANTS: dict[tuple[str, str], dict[Tile, Variant]] = {(p, source): {} for p in MATHS for source in _SOURCES}
+for _tile, _precisions, _sources in _ROWS:
+    for _precision in _precisions:
+        for _source in _sources:
+            VARIANTS[_precision, _source][_tile] = Variant(
+                f"igemm_conv_{_tile.m}x{_tile.n}_{_source}_{_precision}", "igemm", "igemm/conv.cuh",
+                f"igemm_conv<{MATHS[_precision]}, {_tile.cpp}, Source::{_source}>", "IgemmConvParams",
+                _tile.threads, _tile.min_blocks,
+            )  # fmt: skip
+
+
+class Stages(NamedTuple):
+    """`StageLayout`, and the block's size."""
+
+    patches: int
+    patch_bytes: int
+    patch_buffers: int
+    tables: int
+    total: int
+
+
+def _stages(gemm: ConvGemm, tile: Tile, tiling: Tiling, channel_blocks: int) -> Stages:
+    rows, columns, source = tiling.rows, tiling.columns, gemm.input.source
+    patches = min(STAGES, rows.taps * columns.taps * channel_blocks) * tile.n * ROW_BYTES
+    patch_bytes = (tile.m if source == "planes" else tiling.slots) * ROW_BYTES
+    # Copies run STAGES - 1 steps ahead, so two buffers suffice only if every patch lasts that long.
+    lasting = gemm.phases == 1 and (rows.taps // rows.period) * (columns.taps // columns.period) >= STAGES - 1
+    buffers = 1 if source == "gathered" else min(2 if lasting else STAGES, tiling.patches * channel_blocks)
+    tables = patches + buffers * patch_bytes
+    operands = tables + (0 if source == "planes" else min(2, tiling.patches) * 8 * tiling.slots)
+    pieces = tile.warps_m * tile.warps_n * piece_bytes(16 * tile.fragments_m, 16 * tile.fragments_n)
+    return Stages(patches, patch_bytes, buffers, tables, max(operands, pieces))
+
+
+def _plan(gemm: ConvGemm, tile: Tile, variant: Variant, tiling: Tiling, splits: int) -> Plan:
+    filter = filter_operand(gemm.problem)
+    layout = _stages(gemm, tile, tiling, ceil_div(gemm.channel_blocks, splits))._asdict()
+    total = layout.pop("total")
+    params = gemm.params(tiling, filter, tile.n, splits)
+    return gemm.plan(
+        filter, variant.launch(gemm.blocks(tiling, tile.n) * splits, total, shared=layout, **params), splits
+    )
+
+
+def _splits_and_seconds(gemm: ConvGemm, tile: Tile, tiling: Tiling, device: Device) -> Iterator[tuple[int, float]]:
+    shared_bytes, blocks = _stages(gemm, tile, tiling, gemm.channel_blocks).total, gemm.blocks(tiling, tile.n)
+    if shared_bytes > device.shared_per_block or blocks > MAX_GRID[0]:
+        return
+    resident, depth = tile.resident(device, shared_bytes), gemm.channel_blocks
+    # Cycles per row's worth of channels.
+    multiplying = gemm.taps * gemm.slices / depth * tile.slice_cycles(gemm.precision, device)
+    loading = gemm.load_cycles(tiling) + gemm.taps * tile.n * ROW_BYTES / L2_BYTES_PER_CYCLE
+    busy = max(multiplying, loading) + 0.2 * min(multiplying, loading)
+    waiting = gemm.taps * max(150, MEMORY_LATENCY / (STAGES - 1) - busy / gemm.taps)
+    if gemm.input.source == "gathered":
+        waiting += tiling.patches * ceil_div(tiling.slots, tile.threads) * MEMORY_LATENCY
+    storing = tile.m * tile.n * gemm.store_cycles(tiling)
+    # Splitting the channels fills a card that the tiles alone leave idle.
+    most = 1 if gemm.problem.pool else max(1, min(depth, min(resident, 2) * device.sms // blocks))
+    for share in {depth, ceil_div(depth, most)}:
+        splits = ceil_div(depth, share)
+        seconds = predict(
+            device, blocks=blocks * splits, resident=resident, traffic=gemm.traffic,
+            busy=share * busy + storing, waiting=share * waiting + 2 * MEMORY_LATENCY,
+        )  # fmt: skip
+        yield splits, seconds + (combine_seconds(device, splits, gemm.output.numel) if splits > 1 else 0)
+
+
+def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
+    gemm = ConvGemm.of(problem)
+    if gemm is None:
+        return
+    known: dict[tuple[int, int], list[Tiling]] = {}
+    for tile, variant in VARIANTS[gemm.precision, gemm.input.source].items():
+        key = tile.m, 16 * tile.fragments_m if problem.pool else 0
+        if key not in known:
+            known[key] = list(gemm.tilings(*key))
+        for tiling in known[key]:
+            for splits, seconds in _splits_and_seconds(gemm, tile, tiling, device):
+                yield Candidate(variant, seconds, partial(_plan, gemm, tile, variant, tiling, splits))
+
+
+_MAIN = (variant for by_tile in VARIANTS.values() for variant in by_tile.values())
+FAMILY = Family("igemm", ConvProblem, (*_MAIN, *PACK.values(), *COMBINE.values()), _candidates, Tier.BROAD)

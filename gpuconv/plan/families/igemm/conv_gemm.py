@@ -1,0 +1,134 @@
+"""fprop or dgrad seen as a GEMM: what the planners of both main loops share."""
+
+from collections.abc import Iterator
+from math import gcd
+from typing import Any
+
+from gpuconv.plan.cost import ceil_div
+from gpuconv.plan.epilogue import TUNED_DTYPES, combine, epilogue, output_vector
+from gpuconv.plan.families.igemm.filters import Filter
+from gpuconv.plan.families.igemm.patches import (
+    Axis,
+    Operand,
+    Tiling,
+    fits_indices,
+    is_pointwise,
+    tile_widths,
+    tilings,
+    with_flat_planes,
+)
+from gpuconv.plan.families.igemm.tiles import ROW_BYTES, SLICE_BYTES
+from gpuconv.plan.precision import precision
+from gpuconv.plan.structs import tensor_ref
+from gpuconv.plan.types import Launch, Plan
+from gpuconv.shapes.conv import ConvProblem
+
+
+def piece_bytes(pixels: int, channels: int) -> int:
+    """`Piece::kBytes` of store.cuh."""
+    return 4 * pixels * (channels + 8) + 8 * (pixels + channels)
+
+
+class ConvGemm:
+    def __init__(self, problem: ConvProblem) -> None:
+        pointwise = is_pointwise(problem)
+        self.problem = problem = with_flat_planes(problem) if pointwise else problem
+        source, self.role = ("y", "x") if problem.pass_ == "dgrad" else ("x", "y")
+        self.input = Operand.of(source, getattr(problem, source), problem.groups, pointwise)
+        self.output = getattr(problem, self.role)
+        self.precision = precision(problem)
+        self.rows, self.columns = Axis.of(problem, 0), Axis.of(problem, 1)
+        self.filters = self.output.shape[1] // problem.groups
+        self.phases = self.rows.phases * self.columns.phases
+        self.taps = problem.w.shape[2] * problem.w.shape[3] / self.phases  # of an average block
+        depth = self.input.channels * self.output.itemsize
+        self.channel_blocks, self.slices = ceil_div(depth, ROW_BYTES), ceil_div(depth, SLICE_BYTES)
+        self.pixels_inner = self.output.shape[1] == 1 or not self.output.run(1)
+        # Plane by plane in NCHW, and narrowed for each tiling.
+        self.vector = output_vector(problem, 3, 2) if self.pixels_inner else output_vector(problem, 1)
+        self.traffic = problem.x.nbytes + problem.w.nbytes + problem.y.nbytes * (2 if problem.residual else 1)
+
+    @classmethod
+    def of(cls, problem: ConvProblem) -> "ConvGemm | None":
+        if problem.pass_ == "wgrad" or problem.dtype not in TUNED_DTYPES:
+            return None
+        if problem.residual and not output_vector(problem):
+            return None
+        gemm = cls(problem)
+        return gemm if fits_indices(gemm.problem) else None
+
+    def store_vector(self, tiling: Tiling) -> int:
+        if not self.pixels_inner:
+            return gcd(self.vector, self.filters)
+        if self.phases > 1:
+            return 1
+        if tiling.tile_columns == self.columns.outputs:
+            return gcd(self.vector, tiling.tile_rows * tiling.tile_columns)
+        return gcd(self.vector, tiling.tile_columns, self.columns.outputs)
+
+    def store_cycles(self, tiling: Tiling) -> float:
+        """Per output."""
+        vector = self.store_vector(tiling)
+        run = 1 << 20 if not self.pixels_inner or tiling.tile_columns == self.columns.outputs else tiling.tile_columns
+        return (2 + 4 / vector + 24 / run) / 32
+
+    def load_cycles(self, tiling: Tiling) -> float:
+        """Per tile and row's worth of channels."""
+        whole_rows = tiling.tile_columns == self.columns.outputs and self.columns.step == 1
+        run = 32 if whole_rows else tiling.tile_columns + tiling.columns.halo
+        return tiling.patches * tiling.slots * self.input.slot_cycles(run)
+
+    def tilings(self, pixels: int, warp_pixels: int) -> Iterator[Tiling]:
+        """The best tiling with a full halo, and where that patch is large, the best with less."""
+        rows, columns = self.rows, self.columns
+        widths = tile_widths(columns.outputs, pixels)
+        if self.problem.pool:  # A warp must hold whole windows.
+            widths = {width for width in (2, 4, 8, 16, 32) if 2 * width <= warp_pixels}
+        multiplying = pixels * self.taps * 6  # cycles per row's worth of channels, for 128 filters
+        storing = pixels * 128 / self.channel_blocks
+
+        def cycles(tiling: Tiling) -> float:
+            return tiling.tiles * (multiplying + self.load_cycles(tiling) / 2 + storing * self.store_cycles(tiling))
+
+        best = min(tilings(self.output.shape[0], rows, columns, pixels, widths), key=cycles)
+        yield best
+        if best.slots > 2.5 * pixels:
+            lesser = {(rows.without_halo(), columns), (rows.without_halo(), columns.without_halo())} - {(rows, columns)}
+            for axes in sorted(lesser):
+                yield min(tilings(self.output.shape[0], *axes, pixels, widths), key=cycles)
+
+    def blocks(self, tiling: Tiling, tile_filters: int) -> int:
+        return tiling.tiles * ceil_div(self.filters, tile_filters) * self.phases * self.problem.groups
+
+    def params(self, tiling: Tiling, filter: Filter, tile_filters: int, splits: int = 1) -> dict[str, Any]:
+        """`IgemmConvParams`, but for the layout of shared memory."""
+        problem, output, split = self.problem, self.output, splits > 1
+        return {
+            "grid": tiling.grid_params(),
+            "input": tiling.patch_params(self.input, problem.padding_mode, tiling.slots),
+            "filter": filter.params(),
+            "output": {
+                "target": tensor_ref("partials" if split else self.role, output),
+                "epilogue": None if split else epilogue(problem),
+                "split_stride": output.numel if split else 0,
+                "height": output.shape[2],
+                "width": output.shape[3],
+                "vector": self.store_vector(tiling),
+                "pixels_inner": self.pixels_inner,
+                "pool": problem.pool,
+            },
+            "rows": tiling.rows.params(problem, 0),
+            "columns": tiling.columns.params(problem, 1),
+            "filter_tiles": ceil_div(self.filters, tile_filters),
+            "groups": problem.groups,
+            "splits": splits,
+            "transposed": problem.pass_ == "dgrad",
+            "split_channels": ceil_div(self.channel_blocks, splits) * ROW_BYTES // output.itemsize,
+        }
+
+    def plan(self, filter: Filter, launch: Launch, splits: int = 1) -> Plan:
+        if splits == 1:
+            return Plan((*filter.launches, launch), filter.scratch)
+        order = (0, 1, 2, 3) if self.pixels_inner else (0, 2, 3, 1)
+        last = combine("partials", splits, self.role, self.output, order, finish=self.problem)
+        return Plan((*filter.launches, launch, last), {**filter.scratch, "partials": 4 * splits * self.output.numel})

@@ -1,0 +1,49 @@
+"""Tile shapes, and what a step of the main loop costs."""
+
+from typing import NamedTuple
+
+from gpuconv.plan.device import REGISTERS_PER_SM, Device
+
+ROW_BYTES = 128
+SLICE_BYTES = 32  # the depth of one tensor-core product
+STAGES = 3
+L2_BYTES_PER_CYCLE = 32  # per SM
+
+
+class Tile(NamedTuple):
+    """`Tile` in tile.cuh: warps, and each warp's 16x16 fragments."""
+
+    warps_m: int
+    warps_n: int
+    fragments_m: int
+    fragments_n: int
+    min_blocks: int  # per SM, which sets the registers that the compiler may use
+
+    @property
+    def m(self) -> int:
+        return 16 * self.warps_m * self.fragments_m
+
+    @property
+    def n(self) -> int:
+        return 16 * self.warps_n * self.fragments_n
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_m * self.warps_n
+
+    @property
+    def cpp(self) -> str:
+        return f"Tile<{self.warps_m}, {self.warps_n}, {self.fragments_m}, {self.fragments_n}>"
+
+    def resident(self, device: Device, shared_bytes: int) -> int:
+        return device.resident_blocks(self.threads, shared_bytes, REGISTERS_PER_SM // (self.threads * self.min_blocks))
+
+    def slice_cycles(self, precision: str, device: Device) -> float:
+        """One slice keeps the busiest of tensor cores, shared memory and instruction issue occupied for this long."""
+        warps_m, warps_n, fragments_m, fragments_n, _ = self
+        products, registers = 2 * fragments_m * fragments_n, 4 * (fragments_m + fragments_n)
+        if precision == "float32":
+            cycles = max(3 * products * device.mma_cycles, (7 * products + 10 * registers) / 4)
+        else:
+            cycles = max(products * device.mma_cycles, registers * (1.2 if precision == "tf32" else 1))
+        return warps_m * warps_n * cycles

@@ -1,0 +1,85 @@
+"""wgrad on mma.sync."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from gpuconv.plan.cost import MEMORY_LATENCY, round_up
+from gpuconv.plan.device import Device
+from gpuconv.plan.families.igemm.patches import Tiling
+from gpuconv.plan.families.igemm.tiles import ROW_BYTES, SLICE_BYTES, STAGES, Tile
+from gpuconv.plan.families.igemm.wgrad_gemm import Block, WgradGemm
+from gpuconv.plan.precision import MATHS
+from gpuconv.plan.types import Candidate, Family, Plan, Tier, Variant
+from gpuconv.shapes.conv import ConvProblem
+
+_SOURCES = ("copied", "gathered", "planes")
+_HALO = Tile(4, 2, 9, 2, 1)  # a warp's nine fragments are nine taps
+# tile, precisions, sources
+_ROWS = (
+    (_HALO, ("float16", "bfloat16"), ("copied", "gathered")),
+    (Tile(2, 2, 4, 4, 2), ("float16", "bfloat16", "tf32"), _SOURCES),
+    (Tile(2, 2, 4, 2, 2), ("float32",), _SOURCES),
+    (Tile(2, 2, 2, 2, 4), tuple(MATHS), _SOURCES),
+)
+
+
+def _block(tile: Tile) -> Block:
+    taps = tile.fragments_m if tile == _HALO else 1
+    return Block(tile.m // taps, tile.n, taps)
+
+
+VARIANTS: dict[tuple[str, str], dict[Tile, Variant]] = {(p, source): {} for p in MATHS for source in _SOURCES}
+for _tile, _precisions, _sources in _ROWS:
+    for _precision in _precisions:
+        for _source in _sources:
+            VARIANTS[_precision, _source][_tile] = Variant(
+                f"igemm_wgrad_{'x'.join(map(str, _block(_tile)))}_{_source}_{_precision}", "igemm", "igemm/wgrad.cuh",
+                f"igemm_wgrad<{MATHS[_precision]}, {_tile.cpp}, Source::{_source}, {str(_tile == _HALO).lower()}>",
+                "IgemmWgradParams", _tile.threads, _tile.min_blocks,
+            )  # fmt: skip
+
+
+def _stages(gemm: WgradGemm, block: Block, tiling: Tiling, pixels: int) -> tuple[dict[str, int], int]:
+    """`StageLayout`, and the block's size."""
+    slots, source = max(tiling.slots, pixels), gemm.input.source
+    stage = (pixels * block.filters + slots * block.channels) * gemm.input.view.itemsize
+    buffers = 1 if source == "gathered" else STAGES
+    tables = ROW_BYTES + buffers * stage
+    layout = {"patches": ROW_BYTES, "patch_bytes": stage, "patch_buffers": buffers, "tables": tables}
+    return layout, tables + (0 if source == "planes" else 2 * 8 * (pixels + slots))
+
+
+def _plan(gemm: WgradGemm, block: Block, variant: Variant, tiling: Tiling, pixels: int, splits: int) -> Plan:
+    layout, total = _stages(gemm, block, tiling, pixels)
+    params = gemm.params(tiling, block, pixels, splits)
+    return gemm.plan(variant.launch(gemm.blocks(tiling, block) * splits, total, shared=layout, **params), splits)
+
+
+def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
+    gemm = WgradGemm.of(problem)
+    if gemm is None:
+        return
+    slice_pixels = SLICE_BYTES // problem.x.itemsize
+    for tile, variant in VARIANTS[gemm.precision, gemm.input.source].items():
+        block, slice_cycles = _block(tile), tile.slice_cycles(gemm.precision, device)
+        if block.taps > 1 and gemm.rows.group_taps * gemm.columns.group_taps == 1:
+            continue
+        # With a halo a step's depth is a run-time value: the deepest that fits shared memory.
+        for slices in (8, 4) if block.taps > 1 else (4,):
+            pixels = slices * slice_pixels
+            tiling = gemm.tiling(pixels, block, slices * slice_cycles)
+            if block.taps > 1:
+                pixels = round_up(tiling.tile_rows * tiling.tile_columns, slice_pixels)
+            shared_bytes = _stages(gemm, block, tiling, pixels)[1]
+            if shared_bytes > device.shared_per_block:
+                continue
+            multiplying, loading = pixels // slice_pixels * slice_cycles, gemm.load_cycles(tiling, block)
+            busy = max(multiplying, loading) + 0.2 * min(multiplying, loading)
+            waiting = 2 * MEMORY_LATENCY if gemm.input.source == "gathered" else max(250, MEMORY_LATENCY / 2 - busy)
+            seconds, splits = gemm.best_split(tiling, block, device, tile.resident(device, shared_bytes), busy, waiting)
+            yield Candidate(variant, seconds, partial(_plan, gemm, block, variant, tiling, pixels, splits))
+            break
+
+
+_MAIN = tuple(variant for by_tile in VARIANTS.values() for variant in by_tile.values())
+FAMILY = Family("igemm", ConvProblem, _MAIN, _candidates, Tier.BROAD)
