@@ -17,9 +17,9 @@ def card(backend: str = "torch") -> Device:
     """The current GPU, as that backend's planner sees it."""
     if backend == "torch":
         return extension.device(torch.cuda.current_device())
-    from gpuconv.backends.cupy import arrays  # noqa: PLC0415  (CuPy is optional)
+    from gpuconv.backends.cupy import kernels  # noqa: PLC0415  (CuPy is optional)
 
-    return arrays.device(torch.cuda.current_device())
+    return kernels.device(torch.cuda.current_device())
 
 
 def _extension() -> str:

@@ -68,15 +68,16 @@ class CudaClock:
         require_gpu()
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.cache_bytes: int = torch.cuda.get_device_properties(self.device).L2_cache_size
-        self._stream = torch.cuda.stream(torch.cuda.Stream())
+        self._stream = torch.cuda.Stream()
 
     def __enter__(self) -> "CudaClock":
         torch.cuda.synchronize()
-        self._stream.__enter__()
+        self._outer = torch.cuda.current_stream()
+        torch.cuda.set_stream(self._stream)
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._stream.__exit__(*error)
+        torch.cuda.set_stream(self._outer)
         torch.cuda.synchronize()
 
     def replay(self, runs: Mapping[str, Run]) -> dict[str, Stopwatch]:

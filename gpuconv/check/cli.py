@@ -14,7 +14,7 @@ from gpuconv.check import coverage
 from gpuconv.check.coverage import Trial
 from gpuconv.check.isolation import Crash, run_isolated
 from gpuconv.check.results import ResultFile, Row, grouped, print_table, shown, with_progress
-from gpuconv.check.trial import BACKENDS, Checker, binder
+from gpuconv.check.trial import BACKENDS, Checker, binder, has_function
 from gpuconv.check.verify import MODES
 from gpuconv.layers import options as choosing
 from gpuconv.layers.case import LAYOUTS, PASSES, PRECISIONS, Case
@@ -75,8 +75,14 @@ def _covers_table(options: argparse.Namespace) -> bool:
     return unfiltered and not (options.first_choice or options.batch or choosing.names_layers(options))
 
 
+def _elsewhere(cases: list[Case], card: Device | None, backend: str) -> set[str]:
+    """The variants that have a case on another architecture or backend, though perhaps none here."""
+    others = [other for other in coverage.EMULATED_CARDS if backend != "torch" or (card and other.arch != card.arch)]
+    return coverage.launched(coverage.every_variant(cases, others, 1))
+
+
 def _statuses(rows: Sequence[Row], required: Sequence[str], elsewhere: set[str]) -> dict[str, str]:
-    statuses = {name: "other card" if name in elsewhere else "no case" for name in required}
+    statuses = {name: "not applicable" if name in elsewhere else "no case" for name in required}
     for failed in (False, True):
         kernels = (kernel for row in rows if bool(row["failures"]) == failed for kernel in row["kernels"])
         statuses |= dict.fromkeys(kernels, "failed" if failed else "passed")
@@ -122,18 +128,15 @@ def main(options: argparse.Namespace) -> int:
     cases = choosing.chosen_cases(options, None if choosing.names_layers(options) else coverage.SMALL_LAYERS)
     binder(options.backend)  # A missing CuPy is one error, not one per case.
     card = info.card(options.backend) if device == "cuda" else None
-    trials = _trials(options, cases, card)
+    trials = _trials(options, [case for case in cases if has_function(case, options.backend)], card)
     if options.variant:
         trials = [trial for trial in trials if set(wanted).intersection(trial.kernels)]
     required = wanted if _covers_table(options) else []
     if not trials and not required:
         raise ValueError("none of those variants takes any of those layers; widen --variant, or name other layers")
-    elsewhere: set[str] = set()
-    if card and not coverage.launched(trials).issuperset(required):
-        others = [other for other in coverage.EMULATED_CARDS if other.arch != card.arch]
-        elsewhere = coverage.launched(coverage.every_variant(cases, others, 1))
+    elsewhere = set() if coverage.launched(trials).issuperset(required) else _elsewhere(cases, card, options.backend)
 
-    results = ResultFile(options.json, environment=info.environment(), device=device, backend=options.backend)
+    results = ResultFile(options.json, command="check", environment=info.environment(), device=device, backend=options.backend)
     where = torch.cuda.get_device_name() if card else "the emulator"
     print(f"Checking {len(trials)} cases on {where}.", flush=True)
     checker = Checker(device, options.backend, options.mode, not options.no_cudnn)

@@ -10,13 +10,15 @@ from typing import NamedTuple
 from gpuconv.layers.case import Case
 from gpuconv.plan import planner
 from gpuconv.plan.device import H100, RTX_4090, Device
-from gpuconv.plan.table import FAMILIES
-from gpuconv.plan.types import Candidate
+from gpuconv.plan.table import FAMILIES, VARIANTS
+from gpuconv.plan.types import Candidate, Tier
 
 SMALL_LAYERS = Path(__file__).with_name("small_layers.csv")
 # Small layers leave a real card idle, so its plans split them. A card with few SMs gets the plans of large layers.
 _FEW_SMS = 2
 EMULATED_CARDS = (H100, H100._replace(sms=_FEW_SMS), RTX_4090._replace(sms=_FEW_SMS))
+# The variants that only `planner.restrict` reaches. A helper that a proven family launches too is not among them.
+UNPROVEN = VARIANTS.keys() - {v.name for family in FAMILIES if family.tier != Tier.UNPROVEN for v in family.variants}
 _PLANS_SEEN = 24  # per variant: building more would seldom find another sequence of launches
 
 
@@ -26,7 +28,7 @@ class Trial(NamedTuple):
     case: Case
     card: Device
     variant: str | None = None  # None leaves the choice to the planner
-    setup: bool = False  # the variant is for the forward pass that precedes the gradient
+    partner: str | None = None  # for max pooling's gradient, the variant for the other of its two passes
     kernels: tuple[str, ...] = ()  # what the plan is to launch
 
 
@@ -41,12 +43,15 @@ def crowded(case: Case, card: Device) -> Case:
 def _options(cases: Iterable[Case], cards: Sequence[Device]) -> Iterator[Option]:
     """Of each variant, the candidate that `planner.restrict` picks."""
     for case in cases:
-        # A forward pass that keeps indices for its gradient is like no other.
-        for setup in (False, True)[: 1 + (case.layer.takes_maximum and case.pass_ == "dgrad")]:
-            problem = case.problem(setup)
-            for card in cards:
-                best = {c.variant.name: c for c in reversed(planner.candidates(problem, card))}
-                yield from ((Trial(case, card, name, setup), best[name]) for name in reversed(best))
+        problems = [case.problem()]
+        if case.keeps_indices:  # A forward pass that keeps indices is like no other.
+            problems.append(case.problem(setup=True))
+        for card in cards:
+            ranked = [planner.candidates(problem, card) for problem in problems]
+            partners = [found[0].variant.name for found in reversed(ranked)] if len(ranked) == 2 else [None]
+            for found, partner in zip(ranked, partners, strict=True):
+                best = {candidate.variant.name: candidate for candidate in reversed(found)}
+                yield from ((Trial(case, card, name, partner), best[name]) for name in reversed(best))
 
 
 def _planned(trial: Trial, candidate: Candidate) -> Trial:
@@ -63,7 +68,7 @@ def _traits(trial: Trial) -> set[object]:
     pass_ = case.pass_ if case.differentiated else "fprop"
     flags = "padding_mode", "residual", "pool", "return_indices", "takes_maximum", "adaptive", "stride", "dilation"
     return {
-        (trial.kernels, "launches"), (pass_, trial.setup, case.layout, layer.transposed), case.precision,
+        (trial.kernels, "launches"), (pass_, case.layout, layer.transposed), case.precision,
         ("activation", layer.activation != "none"), ("bias", layer.bias), ("aligned", layer.w % 8, layer.c % 8),
         *((name, getattr(layer, name)) for name in flags),
     }  # fmt: skip
@@ -88,7 +93,7 @@ def every_variant(cases: Iterable[Case], cards: Sequence[Device], count: int) ->
     by_variant: dict[str | None, list[Option]] = defaultdict(list)
     for option in _options(cases, cards):
         by_variant[option[0].variant].append(option)
-    helpers = {variant.name for family in FAMILIES for variant in family.variants} - by_variant.keys()
+    helpers = VARIANTS.keys() - by_variant.keys()
     trials = []
     for name, options in by_variant.items():
         random.Random(name).shuffle(options)

@@ -38,7 +38,9 @@ def for_cudnn(layer: Layer, operands: Operands) -> Operands | None:
     return restrided if runs_on_cudnn(layer, restrided) else None
 
 
-def peer(case: Case, operands: Operands) -> Peer:
+def peer(case: Case, operands: Operands) -> Peer | None:
+    if not operands["x"].is_cuda or not case.floating:  # PyTorch pools integers on the CPU only.
+        return None
     if case.layer.convolves:
         accepted = for_cudnn(case.layer, operands)
         return Peer("cuDNN" if accepted else "PyTorch", calls.pytorch(case, accepted or operands))

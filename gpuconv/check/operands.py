@@ -41,7 +41,7 @@ def make_operands(case: Case, device: torch.device, integers: bool = False) -> O
     for role, view in case.operands.items():
         memory = torch.empty_strided(view.shape, view.strides, dtype=getattr(torch, view.dtype), device=device)
         operands[role] = memory.copy_(_values(case, role, view, integers, generator))
-    if case.layer.takes_maximum and case.pass_ == "dgrad" and not integers:
+    if case.keeps_indices and not integers:
         # cuDNN does not say which cell of a tie gets the gradient. The integers, full of ties, test our choice.
         operands["gradient"].masked_fill_(_tied_windows(case, operands["x"]), 0)
     return operands

@@ -1,22 +1,26 @@
 """PyTorch's global switches, for the length of a call."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
 
 @contextmanager
-def cudnn_flags(**flags: bool) -> Iterator[None]:
-    """Unlike `torch.backends.cudnn.flags`, this leaves the flags that are not named alone."""
-    outer = {name: getattr(torch.backends.cudnn, name) for name in flags}
+def switched(owner: object, **flags: bool) -> Iterator[None]:
+    outer = {name: getattr(owner, name) for name in flags}
     for name, value in flags.items():
-        setattr(torch.backends.cudnn, name, value)
+        setattr(owner, name, value)
     try:
         yield
     finally:
         for name, value in outer.items():
-            setattr(torch.backends.cudnn, name, value)
+            setattr(owner, name, value)
+
+
+def cudnn_flags(**flags: bool) -> AbstractContextManager[None]:
+    """Unlike `torch.backends.cudnn.flags`, this leaves the flags that are not named alone."""
+    return switched(torch.backends.cudnn, **flags)
 
 
 @contextmanager

@@ -23,9 +23,16 @@ BACKENDS = ("torch", "cupy")
 def binder(backend: str) -> Binder:
     if backend == "torch":
         return calls.ours
-    from gpuconv.check import cupy_calls  # noqa: PLC0415  (CuPy is optional)
-
+    try:
+        from gpuconv.check import cupy_calls  # noqa: PLC0415  (CuPy is optional)
+    except ImportError as error:
+        raise RuntimeError(f"--backend cupy needs `pip install 'gpuconv[cupy]'`: {error}") from error
     return cupy_calls.ours
+
+
+def has_function(case: Case, backend: str) -> bool:
+    """Convolution fused with pooling is for `gpuconv.fuse`, which CuPy lacks."""
+    return backend == "torch" or not case.layer.pool
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,8 @@ class Checker:
             if self.device == "cpu":
                 stack.enter_context(emulate())
                 stack.enter_context(stand_in_for(trial.card))
-            if setup == trial.setup:
-                stack.enter_context(restrict(*filter(None, [trial.variant])))
+            if trial.partner or not setup:
+                stack.enter_context(restrict(*filter(None, [trial.variant, trial.partner])))
                 launches = stack.enter_context(trace())
                 stack.callback(lambda: kernels.update(dict.fromkeys(launch.kernel for launch in launches)))
             return stack

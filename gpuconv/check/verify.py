@@ -1,6 +1,6 @@
 """Comparing one implementation of one case, element by element."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -14,7 +14,7 @@ from gpuconv.check.settings import cudnn_flags
 from gpuconv.layers.case import Case
 
 MODES = ("integers", "random")
-_CPU_REFERENCE_FLOPS = 10**8  # Above this, a GPU computes the float64 result too.
+_CPU_REFERENCE_WORK = 2 * 10**7  # operations or bytes. Above this, a GPU computes the float64 result too.
 
 
 @dataclass
@@ -45,24 +45,41 @@ def mismatch(got: Tensor, want: Tensor, bound: Tensor | float, source: str) -> s
     )
 
 
-def _error(results: Sequence[Tensor], wanted: Sequence[Expected]) -> float:
-    want = wanted[0].value.double()
-    return float((results[0].double() - want).abs().max() / want.abs().max().clamp(min=1e-300))
+class Reference:
+    """A case's operands on `device`, and what float64 makes of them."""
 
+    def __init__(self, case: Case, device: torch.device, mode: str) -> None:
+        self.case, self.mode = case, mode
+        self._home = device if max(case.flops, case.bytes) > _CPU_REFERENCE_WORK else torch.device("cpu")
+        operands = make_operands(case, self._home, mode == "integers")
+        self._wanted = expected(case, operands, mode == "integers")
+        self.shape = self._wanted[0].value.shape
+        self.operands = {role: tensor.to(device) for role, tensor in operands.items()}
 
-def _bound_used(results: Sequence[Tensor], wanted: Sequence[Expected]) -> float:
-    pairs = zip(results, wanted, strict=True)
-    return max(float(((got.double() - want.value) / want.bound).abs().nan_to_num().max()) for got, want in pairs)
+    def _pairs(self, results: Sequence[Tensor]) -> list[tuple[Tensor, Expected]]:
+        return [(got.to(self._home), want) for got, want in zip(results, self._wanted, strict=True)]
 
+    def _named(self, messages: Iterable[str | None]) -> list[str]:
+        named = zip(self.case.results, messages, strict=True)
+        return [f"{self.mode}: {name} {message}" for name, message in named if message]
 
-def _compare_with_peer(
-    verdict: Verdict, case: Case, peer: cudnn.Peer, results: list[Tensor], wanted: list[Expected]
-) -> None:
-    theirs = [tensor.to(results[0].device) for tensor in peer.call()]
-    verdict.peer, verdict.peer_error = peer.name, _error(theirs, wanted)
-    for name, got, other, want in zip(case.results, results, theirs, wanted, strict=True):
-        if message := mismatch(got, other, want.bound + want.peer_bound, peer.name):
-            verdict.failures.append(f"random: {name} {message}")
+    def failures(self, results: Sequence[Tensor]) -> list[str]:
+        return self._named(mismatch(got, want.value, want.bound, "float64") for got, want in self._pairs(results))
+
+    def disagreements(self, results: Sequence[Tensor], theirs: Sequence[Tensor], peer: str) -> list[str]:
+        return self._named(
+            mismatch(got, other.to(self._home), want.bound + want.peer_bound, peer)
+            for (got, want), other in zip(self._pairs(results), theirs, strict=True)
+        )
+
+    def error(self, results: Sequence[Tensor]) -> float:
+        got, want = self._pairs(results)[0]
+        value = want.value.double()
+        return float((got.double() - value).abs().max() / value.abs().max().clamp(min=1e-300))
+
+    def bound_used(self, results: Sequence[Tensor]) -> float:
+        shares = ((got.double() - want.value) / want.bound for got, want in self._pairs(results))
+        return max(float(share.abs().nan_to_num(posinf=torch.inf).max()) for share in shares)
 
 
 def verify(
@@ -70,24 +87,20 @@ def verify(
     bind: Binder,
     device: torch.device,
     modes: Sequence[str] = MODES,
-    peer: Callable[[Case, Operands], cudnn.Peer] | None = cudnn.peer,
+    peer: Callable[[Case, Operands], cudnn.Peer | None] | None = cudnn.peer,
 ) -> Verdict:
-    """Compare with float64 in each mode, and on random inputs with `peer`; cuDNN only where `device` is a GPU."""
-    if not case.floating or (peer is cudnn.peer and device.type != "cuda"):
-        peer = None
+    """Compare with float64 in each mode, and on random inputs with the peer too, where there is one."""
     verdict = Verdict()
-    home = device if max(case.flops, case.bytes * 16) > _CPU_REFERENCE_FLOPS else torch.device("cpu")
-    for mode in modes:
-        operands = make_operands(case, home, mode == "integers")
-        wanted = expected(case, operands, mode == "integers")
-        operands = {role: tensor.to(device) for role, tensor in operands.items()}
-        with cudnn_flags(allow_tf32=case.precision == "tf32", benchmark=False):
-            results = [tensor.to(home) for tensor in bind(case, operands)()]
-            for name, got, want in zip(case.results, results, wanted, strict=True):
-                if message := mismatch(got, want.value, want.bound, "float64"):
-                    verdict.failures.append(f"{mode}: {name} {message}")
-            if mode == "random" and results[0].shape == wanted[0].value.shape:
-                verdict.error, verdict.bound_used = _error(results, wanted), _bound_used(results, wanted)
-                if peer:
-                    _compare_with_peer(verdict, case, peer(case, operands), results, wanted)
+    with cudnn_flags(allow_tf32=case.precision == "tf32", benchmark=False):
+        for mode in modes:
+            reference = Reference(case, device, mode)
+            results = bind(case, reference.operands)()
+            verdict.failures += reference.failures(results)
+            if mode != "random" or results[0].shape != reference.shape:
+                continue
+            verdict.error, verdict.bound_used = reference.error(results), reference.bound_used(results)
+            if other := peer and peer(case, reference.operands):
+                theirs = other.call()
+                verdict.peer, verdict.peer_error = other.name, reference.error(theirs)
+                verdict.failures += reference.disagreements(results, theirs, other.name)
     return verdict

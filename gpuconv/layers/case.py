@@ -57,6 +57,11 @@ class Case(NamedTuple):
         return ("x",) if self.pass_ == "dgrad" else ()
 
     @property
+    def keeps_indices(self) -> bool:
+        """Whether the forward pass that comes first records where each maximum was."""
+        return self.layer.takes_maximum and self.pass_ == "dgrad"
+
+    @property
     def results(self) -> tuple[str, ...]:
         gradients = tuple(f"the gradient of {role}" for role in self.differentiated)
         return gradients or ("the output", "the index")[: 1 + self.layer.return_indices]
@@ -135,7 +140,7 @@ class Case(NamedTuple):
         if not layer.adaptive:
             window = pool.sliding_window(layer.op, window, layer.stride, layer.padding, layer.dilation, layer.ceil_mode)
         if layer.takes_maximum:
-            indices = "plane" if layer.return_indices else "compact" if self.differentiated else "none"
+            indices = "plane" if layer.return_indices else "compact" if self.keeps_indices else "none"
             return pool.max_forward(x, window, indices)
         return pool.avg_forward(x, window, layer.count_include_pad, layer.divisor_override or None)
 
