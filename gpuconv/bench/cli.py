@@ -64,7 +64,9 @@ def _present(content: Row, charts: Path | None) -> int:
 def run(options: argparse.Namespace, cases: Sequence[Case], measure: Callable[[Case], Any]) -> int:
     environment = info.environment()
     print(f"Timing {len(cases)} cases on {environment['GPU']}.", flush=True)
-    results = ResultFile(options.json, command="bench", environment=environment, backend=options.backend, cases=len(cases))
+    results = ResultFile(
+        options.json, command="bench", environment=environment, backend=options.backend, cases=len(cases)
+    )
     cases = sampled_order(cases) if options.time_limit else cases
     deadline = time.monotonic() + (options.time_limit or float("inf"))
     with closing(run_isolated(measure, cases, 0 if options.in_process else 1, options.timeout)) as outcomes:
@@ -92,4 +94,6 @@ def main(options: argparse.Namespace) -> int:
     binder(options.backend)  # A missing CuPy is one error, not one per case.
     require_gpu()
     card, candidates = info.card(options.backend), not options.first_choice
-    return run(options, cases, Measurer(card, options.backend, options.peers, candidates, options.unproven, options.rounds))
+    return run(
+        options, cases, Measurer(card, options.backend, options.peers, candidates, options.unproven, options.rounds)
+    )

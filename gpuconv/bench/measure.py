@@ -44,6 +44,7 @@ def _checked(ours: Mapping[str, Contender], case: Case, device: torch.device) ->
     reference, failures, kernels = Reference(case, device, "integers"), {}, {}
     for name, contender in ours.items():
         run = _rotation(contender, case, [reference.operands])
+        run()  # Autotuning would time the poisoning of scratch too.
         with poisoned_allocations(), trace() as launches:
             results: Any = run()
         with contender.settings():

@@ -7,9 +7,10 @@ from statistics import geometric_mean, median
 
 from gpuconv.bench.contenders import EAGER, OURS, PEERS
 from gpuconv.bench.floor import target
+from gpuconv.bench.timing import Timing
+from gpuconv.check.coverage import UNPROVEN
 from gpuconv.check.results import Row, grouped, print_table, shown
 from gpuconv.layers.layer import CLASSES
-from gpuconv.check.coverage import UNPROVEN
 
 LISTED = 10
 _RATIO = "{:.2f}x"
@@ -81,14 +82,22 @@ def _print_classes(rows: Sequence[Row]) -> None:
 
 def _print_gaps(rows: Sequence[Row]) -> None:
     def cells(row: Row) -> Sequence[str]:
-        ours = row["device"][OURS]
+        ours = Timing(**row["device"][OURS])
         times = seconds(row, EAGER), row["floor"], target(seconds(row, EAGER), row["floor"])
-        spread = f"±{(ours['high'] - ours['low']) / ours['median'] / 2:.0%}"
-        return label(row), row["count"], " + ".join(row["kernels"]), f"{_microseconds(ours['median'])} {spread}", *map(_microseconds, times)
+        measured = f"{_microseconds(ours.median)} ±{ours.spread / 2:.0%}"
+        return (
+            label(row),
+            row["count"],
+            " + ".join(row["kernels"]),
+            measured,
+            *map(_microseconds, times),
+        )
 
     worst = sorted(rows, key=gap, reverse=True)[:LISTED]
     columns = "case", "uses", "kernels", "gpuconv", "eager", "floor", "target"
-    print_table("The worst gaps to the target, by device time lost in the model (µs a call)", columns, map(cells, worst))
+    print_table(
+        "The worst gaps to the target, by time lost in the model (µs a call)", columns, map(cells, worst)
+    )
 
 
 def _print_choices(rows: Sequence[Row]) -> None:

@@ -43,6 +43,8 @@ class Clock(Protocol):
     device: torch.device
     cache_bytes: int
 
+    def __hash__(self) -> int: ...
+
     def replay(self, runs: Mapping[str, Run]) -> dict[str, Stopwatch]:
         """For each run, a stopwatch of the device's time alone, from a cold cache."""
 

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import cupy
@@ -11,6 +11,7 @@ import ml_dtypes  # noqa: F401  (it gives NumPy and CuPy their bfloat16)
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 import gpuconv.cupy
 from gpuconv.backends.tensors import dtype_name
@@ -33,14 +34,18 @@ def to_array(tensor: Tensor) -> Any:
 
 
 def to_tensor(array: Any) -> Tensor:
-    return torch.from_dlpack(array.view(_CARRIERS[array.itemsize])).view(getattr(torch, array.dtype.name))
+    return from_dlpack(array.view(_CARRIERS[array.itemsize])).view(getattr(torch, array.dtype.name))
+
+
+@cache
+def _shared(stream: torch.cuda.Stream) -> Any:
+    return cupy.cuda.Stream.from_external(stream)
 
 
 @contextmanager
 def settings(case: Case, device: torch.device) -> Iterator[None]:
     """The case's precision, and PyTorch's current stream."""
-    on_gpu = device.type == "cuda"
-    stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)) if on_gpu else nullcontext()
+    stream = _shared(torch.cuda.current_stream(device)) if device.type == "cuda" else nullcontext()
     with stream, gpuconv.cupy.tf32(case.precision == "tf32"):
         yield
 

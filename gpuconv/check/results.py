@@ -19,10 +19,10 @@ _SAVE_EVERY = 2.0  # seconds
 class ResultFile:
     """A JSON file that is always whole, and at most a moment behind, should the run be cut short."""
 
-    def __init__(self, path: Path | None, **header: Any) -> None:
+    def __init__(self, path: Path | None, command: str, **header: Any) -> None:
         self.path = path
         self.rows: list[Row] = []
-        self.content = {**header, "complete": False, "results": self.rows}
+        self.content = {"command": command, **header, "complete": False, "results": self.rows}
         if path and path.is_dir():
             raise IsADirectoryError(f"{path} is a folder; give the name of a file to write")
         self.save()  # An unwritable path fails now, not after the run.

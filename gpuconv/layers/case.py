@@ -136,7 +136,7 @@ class Case(NamedTuple):
             options = *self._geometry, layer.padding_mode, layer.activation, 0.01, layer.pool
             problem = conv.fprop(x, views["w"], bias, None, *options)
             return conv.fprop(x, views["w"], bias, problem.y, *options) if layer.residual else problem
-        window = layer.kernel
+        window: pool.Window = layer.kernel
         if not layer.adaptive:
             window = pool.sliding_window(layer.op, window, layer.stride, layer.padding, layer.dilation, layer.ceil_mode)
         if layer.takes_maximum:
