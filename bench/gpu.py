@@ -18,11 +18,11 @@ from pathlib import Path
 
 from bench import sanitizer, steps
 from bench.steps import ROOT, Outcome, Step
+from gpuconv.check.coverage import UNPROVEN
+from gpuconv.check.results import print_table
 from gpuconv.layers.case import TUNED_PRECISIONS
 from gpuconv.layers.options import positive
 from gpuconv.plan.table import VARIANTS
-from gpuconv.check.coverage import UNPROVEN
-from gpuconv.check.results import print_table
 from gpuconv.toolchain.nvcc import find_tool
 
 DEFAULT_STAGES = ("build", "tests", "check", "cupy", "sanitize", "bench")
@@ -67,7 +67,11 @@ class Run:
             program = str(find_tool("compute-sanitizer"))
         except FileNotFoundError:
             program = "compute-sanitizer"  # Its step fails, and says so.
-        watch = [program, *sanitizer.arguments(tool, self._findings(tool)), *["--require-cuda-init=no"] * self.rehearsal]
+        watch = [
+            program,
+            *sanitizer.arguments(tool, self._findings(tool)),
+            *["--require-cuda-init=no"] * self.rehearsal,
+        ]
         check = self._check(tool, "--no-cudnn", "--mode", "integers", "--cases", "1", "--jobs", "2")
         # With PyTorch's caching allocator, a stray access would land in memory that memcheck takes for valid.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
@@ -139,7 +143,9 @@ class Run:
                 (name, *row.values(), "yes" if set(row.values()) == {"passed"} and not self.rehearsal else "no")
                 for name, row in unproven.items()
             ]
-            print_table("Variants that the planner does not offer", ("variant", "check", *sanitizer.TOOLS, "proven"), rows)
+            print_table(
+                "Variants that the planner does not offer", ("variant", "check", *sanitizer.TOOLS, "proven"), rows
+            )
         rows = [(name, status, f"{seconds:.0f}", line[:150]) for name, status, seconds, line in self.outcomes]
         title = "A rehearsal: nothing ran on a GPU" if self.rehearsal else "On the GPU"
         print_table(f"{title}. Logs and results are in {self.folder}", ("step", "status", "s", "last line"), rows)
@@ -171,7 +177,10 @@ def _has_gpu() -> bool:
 def main(arguments: Sequence[str]) -> int:
     run = Run(parse(arguments))
     if not run.rehearsal and not _has_gpu():
-        print("PyTorch finds no CUDA GPU, so nothing was run. To try the steps without one, add --rehearse.", file=sys.stderr)
+        print(
+            "PyTorch finds no CUDA GPU, so nothing was run. To try the steps without one, add --rehearse.",
+            file=sys.stderr,
+        )
         return 2
     run.execute()
     run.print_summary()

@@ -31,5 +31,7 @@ def statuses(results: Path, log: Path) -> dict[str, str]:
     named = [VARIANTS.keys() & set(re.findall(r"\w+", finding)) for finding in findings]
     totals = [int(total) for total in re.findall(r"SUMMARY: (\d+)", text)]
     trusted = totals and all(named) and (named or not any(totals))
-    verdicts = {name: "unknown" if status == "passed" and not trusted else status for name, status in checked(results).items()}
+    verdicts = {
+        name: "unknown" if status == "passed" and not trusted else status for name, status in checked(results).items()
+    }
     return verdicts | {name: "failed" for names in named for name in names}

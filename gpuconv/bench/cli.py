@@ -1,7 +1,6 @@
 """python -m gpuconv bench"""
 
 import argparse
-import importlib.util
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuconv import info
-from gpuconv.bench import regression, summary
+from gpuconv.bench import charts, regression, summary
 from gpuconv.bench.contenders import PEERS
 from gpuconv.bench.measure import Measurer
 from gpuconv.bench.timing import ROUNDS, require_gpu
@@ -50,10 +49,10 @@ def sampled_order(cases: Sequence[Case]) -> list[Case]:
     return [case for round_ in zip_longest(*groups.values()) for case in round_ if case]
 
 
-def _present(content: Row, charts: Path | None) -> int:
+def _present(content: Row, folder: Path | None) -> int:
     rows = content["results"]
-    if charts:
-        drawn = importlib.import_module("gpuconv.bench.charts").draw(rows, charts, content["environment"]["GPU"])
+    if folder:
+        drawn = charts.draw(rows, folder, content["environment"]["GPU"])
         print(*(f"Wrote {path}" for path in drawn), sep="\n")
     if len(rows) < content["cases"]:
         print(f"The run ended after {len(rows)} of its {content['cases']} cases.")
@@ -64,9 +63,7 @@ def _present(content: Row, charts: Path | None) -> int:
 def run(options: argparse.Namespace, cases: Sequence[Case], measure: Callable[[Case], Any]) -> int:
     environment = info.environment()
     print(f"Timing {len(cases)} cases on {environment['GPU']}.", flush=True)
-    results = ResultFile(
-        options.json, command="bench", environment=environment, backend=options.backend, cases=len(cases)
-    )
+    results = ResultFile(options.json, "bench", environment=environment, backend=options.backend, cases=len(cases))
     cases = sampled_order(cases) if options.time_limit else cases
     deadline = time.monotonic() + (options.time_limit or float("inf"))
     with closing(run_isolated(measure, cases, 0 if options.in_process else 1, options.timeout)) as outcomes:
@@ -82,8 +79,6 @@ def run(options: argparse.Namespace, cases: Sequence[Case], measure: Callable[[C
 
 
 def main(options: argparse.Namespace) -> int:
-    if options.charts and not importlib.util.find_spec("matplotlib"):
-        raise RuntimeError("--charts needs matplotlib; install it with `pip install 'gpuconv[plot]'`")
     if options.compare:
         return regression.compare(options.compare[0], options.compare[1], options.tolerance / 100)
     if options.show:
@@ -94,6 +89,5 @@ def main(options: argparse.Namespace) -> int:
     binder(options.backend)  # A missing CuPy is one error, not one per case.
     require_gpu()
     card, candidates = info.card(options.backend), not options.first_choice
-    return run(
-        options, cases, Measurer(card, options.backend, options.peers, candidates, options.unproven, options.rounds)
-    )
+    measure = Measurer(card, options.backend, options.peers, candidates, options.unproven, options.rounds)
+    return run(options, cases, measure)

@@ -95,9 +95,7 @@ def _print_gaps(rows: Sequence[Row]) -> None:
 
     worst = sorted(rows, key=gap, reverse=True)[:LISTED]
     columns = "case", "uses", "kernels", "gpuconv", "eager", "floor", "target"
-    print_table(
-        "The worst gaps to the target, by time lost in the model (µs a call)", columns, map(cells, worst)
-    )
+    print_table("The worst gaps to the target, by time lost in the model (µs a call)", columns, map(cells, worst))
 
 
 def _print_choices(rows: Sequence[Row]) -> None:

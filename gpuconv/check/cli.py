@@ -136,9 +136,7 @@ def main(options: argparse.Namespace) -> int:
         raise ValueError("none of those variants takes any of those layers; widen --variant, or name other layers")
     elsewhere = set() if coverage.launched(trials).issuperset(required) else _elsewhere(cases, card, options.backend)
 
-    results = ResultFile(
-        options.json, command="check", environment=info.environment(), device=device, backend=options.backend
-    )
+    results = ResultFile(options.json, "check", environment=info.environment(), device=device, backend=options.backend)
     where = torch.cuda.get_device_name() if card else "the emulator"
     print(f"Checking {len(trials)} cases on {where}.", flush=True)
     checker = Checker(device, options.backend, options.mode, not options.no_cudnn)

@@ -28,7 +28,7 @@ def _attempt(work: Callable[[Item], Result], item: Item) -> Result | Crash:
         return Crash(f"{type(error).__name__}: {str(error).strip()} ({frame.filename}:{frame.lineno})")
 
 
-def _context_survives() -> bool:
+def context_survives() -> bool:
     """After a kernel faults, every later CUDA call of the process fails."""
     return not torch.cuda.is_initialized() or _attempt(torch.cuda.synchronize, None) is None
 
@@ -41,7 +41,7 @@ def _serve(work: Callable[[Any], Any], pipe: Connection) -> None:
             item = pipe.recv()
         except EOFError:
             return
-        pipe.send((_attempt(work, item), _context_survives()))
+        pipe.send((_attempt(work, item), context_survives()))
 
 
 class _Worker:
@@ -78,6 +78,12 @@ class _Worker:
             self._process = None
         return result
 
+    def finish(self) -> None:
+        """An orderly exit, since compute-sanitizer counts a killed process as an error."""
+        if self._process:
+            self._pipe.close()
+            self._process.join(self._timeout)
+
     def kill(self) -> None:
         if process := self._process:
             process.kill()
@@ -105,6 +111,7 @@ def run_isolated(
     threads = ThreadPoolExecutor(jobs)
     try:
         yield from threads.map(call, items)
+        list(threads.map(_Worker.finish, workers))
     finally:
         # The first round of kills ends the cases in flight; the second, a process that was only starting.
         for wait in (False, True):

@@ -92,6 +92,8 @@ def _header(lines: list[str], path: Path) -> tuple[int, str]:
 def _row(columns: list[str], cells: list[str]) -> Layer:
     if any(cells[len(columns) :]) or any(cell and not name for name, cell in zip(columns, cells, strict=False)):
         raise ValueError("a value stands in a column that the header does not name; name the column or remove it")
+    if any(name not in ("", "extra") for name in columns[len(cells) :]):
+        raise ValueError(f"the row has {len(cells)} cells, and the header {len(columns)}; give one for each column")
     pairs = [(name, cell) for name, cell in zip(columns, cells, strict=False) if cell]
     named = dict(pairs)
     options = [(name, cell) for name, cell in pairs if name not in ("op", "extra")]
