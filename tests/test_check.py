@@ -20,7 +20,7 @@ from gpuconv.plan.families import general_conv
 from gpuconv.plan.table import VARIANTS
 
 CPU = torch.device("cpu")
-SHAPE = "conv2d n=2 c=8 h=6 w=7 k=8 kh=3 ph=1 bias=1"
+SHAPE = "conv2d n=2 c=8 h=6 w=7 kh=3 ph=1 bias=1"
 ONE_CASE = ["check", "--shape", SHAPE, "--pass", "fprop", "--dtype", "float32", "--layout", "nchw", "--jobs", "0"]
 KINDS = [
     f"{SHAPE} residual=1 activation=gelu",
@@ -178,7 +178,9 @@ def test_info_lists_versions_and_variants(capsys):
     assert torch.__version__ in printed and all(name in printed for name in VARIANTS)
 
 
-@pytest.mark.parametrize("shape", [SHAPE, "conv2d c=8 h=9 kh=3 groups=8", "max_pool2d c=8 h=8 kh=2", "avg_pool2d c=8 h=8 kh=2"])
+@pytest.mark.parametrize(
+    "shape", [SHAPE, "conv2d c=8 h=9 kh=3 groups=8", "max_pool2d c=8 h=8 kh=2", "avg_pool2d c=8 h=8 kh=2"]
+)
 def test_on_a_gpu_the_peer_is_cudnn(gpu, shape):
     check = partial(verify, bind=calls.ours, device=gpu)
     for verdict in map(check, cases_of([parse_shape(shape)], precisions=["float32"])):

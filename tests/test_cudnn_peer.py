@@ -45,7 +45,9 @@ class HostPooling:
     def tensor(self, arguments, name):
         kind, *numbers = fields("cudnnGetTensor4dDescriptor", arguments[f"{name}Desc"], 9)
         dtype = getattr(torch, self.constant("CUDNN_DATA_", kind).lower())
-        memory = (ctypes.c_char * (torch.Size(numbers[:4]).numel() * dtype.itemsize)).from_address(arguments[name].value)
+        memory = (ctypes.c_char * (torch.Size(numbers[:4]).numel() * dtype.itemsize)).from_address(
+            arguments[name].value
+        )
         return torch.frombuffer(memory, dtype=dtype).as_strided(numbers[:4], numbers[4:])
 
     def pool(self, arguments, x):

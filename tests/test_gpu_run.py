@@ -31,9 +31,9 @@ def python(name, code):
 def test_every_command_is_one_that_gpuconv_takes(monkeypatch, tmp_path, rehearse):
     run = gpu.Run(gpu.parse([*rehearse, "--output", str(tmp_path), "--variant", FIRST]))
     monkeypatch.setattr(run, "unproven", lambda: {SECOND: {"check": "passed"}})
-    timing = [run.timing_step(name, 60) for name in (*gpu._BENCHMARKS, "models")]
+    timing = [run.timing_step(name, 60) for name in gpu._BENCHMARKS]
     ours = [step.command for step in (*run.checking_steps(), *timing) if "gpuconv" in step.command]
-    assert len(ours) == 9
+    assert len(ours) == 8
     for command in ours:
         name, *arguments = command[command.index("gpuconv") + 1 :]
         parser = argparse.ArgumentParser(allow_abbrev=False)
@@ -46,7 +46,11 @@ def test_a_failed_step_stops_no_other_and_fails_the_run(monkeypatch, tmp_path, c
     monkeypatch.setattr(gpu.Run, "checking_steps", lambda run: batch)
     assert gpu.main(["check", "--rehearse", "--output", str(tmp_path)]) == 1
     saved = json.loads((tmp_path / "summary.json").read_text())["steps"]
-    assert {step["name"]: step["status"] for step in saved} == {"broken": "failed", "absent": "failed", "fine": "passed"}
+    assert {step["name"]: step["status"] for step in saved} == {
+        "broken": "failed",
+        "absent": "failed",
+        "fine": "passed",
+    }
     assert "no luck" in capsys.readouterr().out
 
 
