@@ -1,7 +1,6 @@
 # docker build -t gpuconv . && docker run --gpus all gpuconv
 FROM nvidia/cuda:13.0.1-base-ubuntu24.04 AS system
 # The emulator needs g++, and torch.compile Python's headers. CUDA's compiler comes from PyPI, as outside Docker.
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends cuda-sanitizer-13-0 g++ make python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* \

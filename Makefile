@@ -51,8 +51,8 @@ report: build  ## The speed checks that need no GPU
 release-check: setup  ## Install every kind of distribution outside the checkout, and check each
 	$(BIN)/python .ci/release_check.py $(ARGS)
 
-lint-workflows:  ## Check the Dockerfile and the workflows; needs hadolint, actionlint and shellcheck
-	hadolint Dockerfile
+lint-workflows:  ## Check the Dockerfile and the workflows; needs npx, actionlint and shellcheck
+	npx --yes dockerfile-utils@0.16 lint Dockerfile
 	actionlint
 	shellcheck .ci/run
 

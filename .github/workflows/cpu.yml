@@ -37,6 +37,6 @@ jobs:
       - name: Install the linters
         run: |
           "$CONDA/bin/conda" create --yes --prefix "$RUNNER_TEMP/linters" --override-channels --channel conda-forge \
-            actionlint hadolint shellcheck
+            actionlint shellcheck
           echo "$RUNNER_TEMP/linters/bin" >> "$GITHUB_PATH"
       - run: make lint-workflows
