@@ -15,7 +15,6 @@ import torch.nn.functional as F
 import gpuconv
 import gpuconv.cupy as ours
 from gpuconv.backends.cupy import arrays, kernels
-from gpuconv.plan.planner import restrict
 from gpuconv.shapes.view import View
 from tests.conv_cases import integers
 
@@ -90,7 +89,7 @@ def test_values_and_gradients_are_pytorchs_for_any_view(device, xp, name, shapes
         assert_equals(result, expected)
 
 
-@pytest.mark.parametrize("name", [name for name in ours.__all__ if name != "tf32" and "backward" not in name])
+@pytest.mark.parametrize("name", [name for name in ours.__all__ if name.endswith("2d")])
 def test_the_arguments_are_those_of_the_pytorch_functions(name):
     def arguments(function):
         return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
@@ -144,9 +143,22 @@ def test_a_broadcast_input_and_an_empty_batch(device, xp):
     assert ours.conv2d(x[:0], array(xp, w)).shape == (0, 2, 3, 4)
 
 
+def test_the_general_kernels_run_as_prototypes(xp):
+    x, w = integers(1, 8, 8, 8), integers(8, 8, 3, 3)
+    with ours.general_kernels(), gpuconv.trace() as launches:
+        y = ours.conv2d(array(xp, x), array(xp, w), stride=2, padding=2, dilation=2)
+        got = ours.max_pool2d(y, 2), ours.avg_pool2d(y, 2), ours.global_avg_pool2d(y)
+    want = F.conv2d(x, w, stride=2, padding=2, dilation=2)
+    for result, expected in zip(
+        got, (F.max_pool2d(want, 2), F.avg_pool2d(want, 2), F.avg_pool2d(want, 4)), strict=True
+    ):
+        assert_equals(result, expected)
+    assert [launch.family for launch in launches] == ["general"] * 4
+
+
 def test_denormals_survive(device, xp):
     x = xp.asarray(np.full((1, 1, 2, 2), 1e-40, "float32"))
-    with restrict("general"):
+    with ours.general_kernels():
         assert cupy.asnumpy(ours.conv2d(x, xp.ones((1, 1, 1, 1), "float32"))).max() == np.float32(1e-40)
 
 

@@ -1,5 +1,7 @@
 """gpuconv's functions on CuPy arrays, with explicit gradients. It never imports torch."""
 
+from contextlib import AbstractContextManager
+
 from gpuconv.backends.cupy.arrays import tf32
 from gpuconv.cupy.conv import conv2d, conv2d_backward, conv_transpose2d, conv_transpose2d_backward, fused_conv2d
 from gpuconv.cupy.pool import (
@@ -16,6 +18,13 @@ from gpuconv.cupy.pool import (
     max_pool2d,
     max_pool2d_backward,
 )
+from gpuconv.plan.planner import restrict
+
+
+def general_kernels() -> AbstractContextManager[None]:
+    """Run only the short, one-thread-per-output kernels of csrc/kernels/general: the prototypes to learn from."""
+    return restrict("general")
+
 
 __all__ = [
     "adaptive_avg_pool2d",
@@ -29,6 +38,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose2d_backward",
     "fused_conv2d",
+    "general_kernels",
     "global_avg_pool2d",
     "global_avg_pool2d_backward",
     "global_max_pool2d",

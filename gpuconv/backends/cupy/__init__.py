@@ -1,7 +1,7 @@
 """Plans on CuPy arrays, with kernels that NVRTC compiles on first use. Free of torch."""
 
 try:
-    import cupy  # noqa: F401
+    import cupy as cupy
 except ImportError as error:
     raise ImportError(
         f"this part of gpuconv needs CuPy 14 or newer, which did not import ({error}); "

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from cuda.pathfinder import find_nvidia_header_directory
 from cupy.cuda import nvrtc
 
 from gpuconv.backends.emulator.compiler import CompileError, cache_directory
@@ -15,6 +16,11 @@ from gpuconv.plan.structs import KERNELS
 from gpuconv.toolchain.includes import source_digest
 
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
+
+
+def cuda_headers() -> list[Path]:
+    """Where cuda_fp16.h and its like are, if anywhere. Only prototypes may include them."""
+    return [Path(folder) for folder in [find_nvidia_header_directory("cudart")] if folder]
 
 
 def _compile(source: str, options: Sequence[str], to_ptx: bool) -> bytes:
