@@ -102,7 +102,7 @@ def test_a_missing_barrier_is_found_at_the_authors_line(run):
     line = source[: source.index("patch[y * patch_w + x] =")].count("\n") + 1
     status, output = run(source, *EXAMPLE_OPTIONS)
     assert status == 1
-    assert re.search(rf"missing barrier.*:{line}$", output, re.M)
+    assert re.search(rf"missing barrier.*mine.cu:{line}$", output, re.M)
 
 
 def test_a_compiler_error_has_the_authors_file_and_line(run):
