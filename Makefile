@@ -14,7 +14,7 @@ setup: $(VENV)/.installed  ## Install PyTorch, CUDA's compiler and the developme
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install 'setuptools>=77'
+	$(BIN)/python -m pip install 'setuptools>=70.1'
 	GPUCONV_NO_EXTENSION=1 $(BIN)/python -m pip install --no-build-isolation --editable '.[dev]'
 	touch $@
 

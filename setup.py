@@ -33,6 +33,7 @@ class BuildWithNinja(build_ext):
 # CuPy and the emulator compile kernels on first use, and work without the extension.
 without_extension = os.environ.get("GPUCONV_NO_EXTENSION") == "1"
 setup(
+    license="Apache-2.0",  # Here, as no way of writing it in pyproject.toml suits setuptools both before and after 77.
     ext_modules=[] if without_extension else [Extension("gpuconv._C", sources=[], py_limited_api=True)],
     cmdclass={"build_ext": BuildWithNinja},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
