@@ -1,0 +1,138 @@
+// Depthwise fprop and dgrad on the FMA units, for any filter size, stride, dilation and channel multiplier.
+//
+// A block stages one tile of the source, and its filters as float32. Each thread then sums strips of outputs, taking
+// the filter's rows up to seven at a time. Only real taps are multiplied, so a NaN stays inside its windows.
+#pragma once
+
+#include "depthwise/block.cuh"
+
+namespace gpuconv::depthwise {
+
+// The filter columns that meet the source for one column of outputs. The offsets are those of the first.
+struct alignas(16) ColumnTaps {
+  int source_offset, filter_offset, count;
+};
+
+template <class Layout>
+GPUCONV_DEVICE void list_column_taps(const DepthwiseForwardParams& p, const Tile& tile) {
+#pragma unroll 1
+  for (int column = threadIdx.x; column < tile.output.columns.count; column += kThreads) {
+    ColumnTaps taps = {};
+#pragma unroll 1
+    for (int tap = p.tiling.columns.taps - 1; tap >= 0; --tap) {
+      const auto [source, remainder] = source_of(p.tiling.columns, tile.output.columns.first + column, tap);
+      const int staged = source - tile.source.columns.first;
+      if (remainder == 0 && below(staged, tile.source.columns.count)) {
+        taps = {staged * p.source.column, tap * int(sizeof(typename Layout::Values)), taps.count + 1};
+      }
+    }
+    store_shared(dynamic_shared() + p.column_offset + column * sizeof(ColumnTaps), taps);
+  }
+}
+
+template <class Layout, int kStrip>
+struct StripSums {
+  using Values = typename Layout::Values;
+  static constexpr int kWidth = Layout::kWidth;
+  Pack<float, kStrip * kWidth> sums;
+
+  // Adds kTaps taps of one filter column.
+  template <int kTaps>
+  GPUCONV_DEVICE void add_column(const Window<kStrip + kTaps - 1>& window, int shift, int filter, int filter_step) {
+    Values weights[kTaps];
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) weights[tap] = read_shared<Values>(filter + tap * filter_step);
+#pragma unroll
+    for (int cell = 0; cell < kStrip + kTaps - 1; ++cell) {
+      const Values values = Layout::read(window.cells[cell] + shift);
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap) {
+        if (cell - tap < 0 || cell - tap >= kStrip) continue;
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) sums[(cell - tap) * kWidth + i] += values[i] * weights[tap][i];
+      }
+    }
+  }
+
+  // Adds kTaps rows of the filter, over `columns` of its columns, and returns kTaps.
+  template <int kTaps>
+  GPUCONV_DEVICE int add_rows(const DepthwiseForwardParams& p, const WindowStart& start, int filter, int columns) {
+    constexpr int kUnrolled = 3;
+    const int down = p.tiling.rows.tap_step * p.tiling.columns.taps * sizeof(Values);
+    const int across = p.tiling.columns.tap_step * sizeof(Values);
+    const int step = p.tiling.columns.source_step * p.source.column;
+    const int together = step == Layout::kColumnBytes ? kUnrolled : 1;
+    Window<kStrip + kTaps - 1> window(start);
+#pragma unroll 1
+    while (true) {
+#pragma unroll
+      for (int i = 0; i < kUnrolled; ++i) {
+        if (i > 0 && i >= min(columns, together)) break;
+        add_column<kTaps>(window, i * Layout::kColumnBytes, filter + i * across, down);
+      }
+      columns -= together;
+      if (columns <= 0) return kTaps;
+      window.shift(together * step);
+      filter += together * across;
+    }
+  }
+
+  // Adds one whole filter. `source` is the tile's row 0, under the first of `columns` filter columns.
+  GPUCONV_DEVICE void add_filter(const DepthwiseForwardParams& p, const Range& staged_rows, int output_row,
+                                 const char* source, int filter, int columns) {
+    const DepthwiseAxis& rows = p.tiling.rows;
+#pragma unroll 1
+    for (int phase = 0; phase < rows.tap_step; ++phase) {
+      const auto [row, remainder] = source_of(rows, output_row, phase);
+      if (remainder != 0) continue;
+      WindowStart start = {source, row - staged_rows.first, rows.source_step, staged_rows.count, p.source.row};
+      int tap = phase;
+#pragma unroll 1
+      do {
+        const int at = filter + tap * p.tiling.columns.taps * sizeof(Values), left = rows.taps - tap;
+        const int taken = left > 4 * rows.tap_step   ? (left > 6 * rows.tap_step ? add_rows<7>(p, start, at, columns)
+                                                                                 : add_rows<5>(p, start, at, columns))
+                          : left > 2 * rows.tap_step ? add_rows<3>(p, start, at, columns)
+                          : left > rows.tap_step     ? add_rows<2>(p, start, at, columns)
+                                                     : add_rows<1>(p, start, at, columns);
+        tap += taken * rows.tap_step;
+        start.row += taken * rows.source_step;
+      } while (tap < rows.taps);
+    }
+  }
+};
+
+template <class Layout>
+__device__ void forward(const DepthwiseForwardParams& p) {
+  constexpr int kStrip = 8;
+  const DepthwiseTiling& tiling = p.tiling;
+  const ForwardBlock<Layout> block(p);
+  const Tile& tile = block.tile;
+  list_column_taps<Layout>(p, tile);
+  await_boxes();
+#pragma unroll 1
+  for (int index = threadIdx.x; index < p.items.count; index += kThreads) {
+    const Item item = nth_item<Layout>(index, p.items, tiling.rows.spacing, kStrip);
+    if (!holds(tile.output, item)) continue;
+    const auto taps = read_shared<ColumnTaps>(p.column_offset + item.column * sizeof(ColumnTaps));
+    const auto bias = block.bias(item);
+    StripSums<Layout, kStrip> strip;
+#pragma unroll
+    for (int i = 0; i < kStrip * Layout::kWidth; ++i) strip.sums[i] = bias[i % Layout::kWidth];
+    // With a channel multiplier, one output of dgrad sums several channels.
+    const int summed = Layout::kWidth > 1 ? 1 : tiling.source_channels;
+#pragma unroll 1
+    for (int i = 0; i < summed && taps.count > 0; ++i) {
+      strip.add_filter(p, tile.source.rows, tile.output.rows.first + item.row,
+                       block.source(item, summed, i) + taps.source_offset,
+                       block.filter(item.channel * summed + i) + taps.filter_offset, taps.count);
+    }
+    const int spacing = tiling.rows.spacing.value;
+    const int rows = divide(tile.output.rows.count - item.row + spacing - 1, tiling.rows.spacing).quotient;
+    const Outputs<Layout> outputs(block, item);
+    outputs.template write<kStrip, 1>(strip.sums, spacing, [=](int row, int) { return row < rows; });
+  }
+  block.finish();
+}
+
+}  // namespace gpuconv::depthwise

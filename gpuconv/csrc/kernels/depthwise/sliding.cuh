@@ -1,0 +1,164 @@
+// fprop and dgrad for the common filters: square, undilated, with stride 1 or 2.
+//
+// A thread holds a whole filter in registers and slides down one or two columns of its block's tile. It reads each
+// source row once, and adds it to all the output rows that are in progress; the oldest of them is then complete. The
+// sums move up by changing registers in the next FMA, so the loop stays rolled at no cost.
+#pragma once
+
+#include "depthwise/block.cuh"
+
+namespace gpuconv::depthwise {
+
+// A step takes kDown source rows and completes kUp output rows. Relative to a thread's first output and source,
+// output o and tap t meet at source (o * kDown + t + kParity) / kUp.
+template <class Layout, int kSize, int kDown, int kUp, bool kFused>
+struct Slider {
+  using Values = typename Layout::Values;
+  static constexpr int kWidth = Layout::kWidth;
+  // Two columns share most of their cells. One keeps neighbouring lanes within a word of each other, and so in
+  // different banks, where two would not.
+  static constexpr bool kSparse =
+      kDown > 1 || (!Layout::kChannelsLast && sizeof(typename Layout::Element) > 2 && kSize < 7);
+  static constexpr int kColumns = kUp == 1 && kSparse ? 1 : 2;
+  static constexpr int kParity = kSize / 2 % kUp;  // That of the usual padding, whose columns then pair up evenly.
+  static constexpr int kCells = ((kColumns - 1) * kDown + kSize - 1 + kParity) / kUp + 1;
+  static constexpr int kLag = (kSize - 1 + kParity) / kDown;  // Step n completes rows from n * kUp - kLag on.
+  static constexpr int kDepth = kLag + 1 - kParity;
+
+  Values filter[kSize][kSize], bias, sums[kDepth][kColumns];
+  const char* cells[kCells];
+  int pitches[kCells];  // Cells in the padding stay on the zeros.
+
+  // Drops the completed rows, and starts new ones.
+  GPUCONV_DEVICE void advance() {
+#pragma unroll
+    for (int row = 0; row < kDepth; ++row) {
+#pragma unroll
+      for (int column = 0; column < kColumns; ++column)
+        sums[row][column] = row + kUp < kDepth ? sums[row + kUp][column] : bias;
+    }
+  }
+
+  // Adds the step's source row number `nth`, which is row `staged` of the tile.
+  GPUCONV_DEVICE void add_row(int nth, int staged) {
+    Values values[kCells];
+#pragma unroll
+    for (int cell = kParity; cell < kCells; ++cell) values[cell] = Layout::read(cells[cell] + staged * pitches[cell]);
+#pragma unroll
+    for (int tap = 0; tap < kSize * kSize; ++tap) {
+      const int s = tap / kSize, r = kSize - 1 - tap % kSize, back = r + kParity - nth;
+      if (back % kDown != 0) continue;
+#pragma unroll
+      for (int column = 0; column < kColumns; ++column) {
+        const int scaled = column * kDown + s + kParity;
+        if (scaled % kUp != 0) continue;
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i)
+          sums[kLag - back / kDown][column][i] += values[scaled / kUp][i] * filter[r][s][i];
+      }
+    }
+  }
+
+  // Writes the completed rows, where they lie in `rows` rows from `top`.
+  GPUCONV_DEVICE void emit(Outputs<Layout, kFused>& outputs, int top, int rows) {
+    const int row = outputs.item.row - top, column = outputs.item.column, columns = outputs.box.columns.count;
+    if (row + kUp > 0) {
+      Pack<float, kUp * kColumns * kWidth> done;
+#pragma unroll
+      for (int i = 0; i < kUp * kColumns * kWidth; ++i) {
+        done[i] = sums[i / (kColumns * kWidth)][i / kWidth % kColumns][i % kWidth];
+      }
+      outputs.template write<kUp, kColumns>(done, 1, [=](int down, int across) {
+        return (kUp == 1 || below(row + down, rows)) && ((kUp == 1 && across == 0) || below(column + across, columns));
+      });
+    }
+    outputs.move_down(kUp);
+  }
+
+  // Where a thread whose first output is `output` starts: at a source, and this many outputs early.
+  static GPUCONV_DEVICE Division start_of(const DepthwiseAxis& axis, int output) {
+    const int scaled = output * kDown + axis.origin - kParity;
+    return {(scaled >> (kUp - 1)) - axis.lift, scaled & (kUp - 1)};
+  }
+
+  GPUCONV_DEVICE void load_filter(const ForwardBlock<Layout>& block, const Item& item) {
+    bias = block.bias(item);
+#pragma unroll
+    for (int tap = 0; tap < kSize * kSize; ++tap) {
+      filter[tap / kSize][tap % kSize] = read_shared<Values>(block.filter(item.channel) + tap * sizeof(Values));
+    }
+#pragma unroll
+    for (int i = 0; i < kDepth * kColumns; ++i) sums[i / kColumns][i % kColumns] = bias;
+  }
+
+  GPUCONV_DEVICE void aim(const ForwardBlock<Layout>& block, const Item& item, int first_column) {
+    const char* plane = block.source(item);
+#pragma unroll
+    for (int cell = 0; cell < kCells; ++cell) {
+      const bool staged = below(first_column + cell, block.tile.source.columns.count);
+      cells[cell] = staged ? plane + (first_column + cell) * block.p.source.column : dynamic_shared();
+      pitches[cell] = staged ? block.p.source.row : 0;
+    }
+  }
+
+  GPUCONV_DEVICE void slide(const ForwardBlock<Layout>& block, Item item) {
+    const DepthwiseForwardParams& p = block.p;
+    const Box &source = block.tile.source, &output = block.tile.output;
+    const auto [first_column, early_columns] =
+        start_of(p.tiling.columns, output.columns.first + item.column * kColumns);
+    const auto [first_row, early_rows] = start_of(p.tiling.rows, output.rows.first + item.row);
+    const int top = item.row, rows = min(p.strip, output.rows.count - top);
+    // Steps above the tile would add nothing; the planner sees to it that they would complete nothing either.
+    const int skipped = max(source.rows.first - first_row, 0) / kDown;
+    int staged = first_row - source.rows.first + skipped * kDown;
+    item.column = item.column * kColumns - early_columns;
+    item.row += skipped * kUp - kLag - early_rows;
+    if (!holds(output, {item.image, item.channel, top, item.column})) return;
+    load_filter(block, item);
+    aim(block, item, first_column - source.columns.first);
+    Outputs<Layout, kFused> outputs(block, item);
+    const int end = min(source.rows.count, staged + ceil_div(top + rows - item.row, kUp) * kDown);
+#pragma unroll 1
+    for (; staged < end; staged += kDown) {
+      advance();
+#pragma unroll
+      for (int nth = 0; nth < kDown; ++nth) {
+        if (kDown == 1 || below(staged + nth, source.rows.count)) add_row(nth, staged + nth);
+      }
+      emit(outputs, top, rows);
+    }
+#pragma unroll 1
+    while (outputs.item.row < top + rows) {
+      advance();
+      emit(outputs, top, rows);
+    }
+  }
+};
+
+template <class Slider, class Layout>
+GPUCONV_DEVICE void slide_items(const ForwardBlock<Layout>& block) {
+  const DepthwiseForwardParams& p = block.p;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < p.items.count; index += kThreads) {
+    Slider().slide(block, nth_item<Layout>(index, p.items, {1, 1, 0}, p.strip));
+  }
+}
+
+template <class Layout, int kSize>
+__device__ void sliding(const DepthwiseForwardParams& p) {
+  const ForwardBlock<Layout> block(p);
+  await_boxes();
+  // Merely testing for a fused epilogue would add a fifth to the loop of a 3x3 filter. dgrad never has one.
+  if (kSize < 7 && p.tiling.rows.down == 2) {
+    slide_items<Slider<Layout, kSize, 2, 1, true>>(block);
+  } else if (kSize < 7 && p.tiling.rows.up.value == 2) {
+    slide_items<Slider<Layout, kSize, 1, 2, false>>(block);
+  } else if (kSize < 7 && !p.epilogue.residual.data && p.epilogue.activation == Activation::none) {
+    slide_items<Slider<Layout, kSize, 1, 1, false>>(block);
+  } else {
+    slide_items<Slider<Layout, kSize, 1, 1, true>>(block);
+  }
+  block.finish();
+}
+
+}  // namespace gpuconv::depthwise

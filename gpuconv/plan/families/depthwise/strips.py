@@ -1,0 +1,37 @@
+"""What the plans of the FMA kernels share; the counterpart of depthwise/strip.cuh."""
+
+from typing import NamedTuple
+
+from gpuconv.plan.cost import round_up
+from gpuconv.plan.families.depthwise.geometry import Pass, Tile
+from gpuconv.plan.families.depthwise.staging import BANK_BYTES, Stage
+
+
+class Layout(NamedTuple):
+    name: str
+    template: str
+    width: int  # channels per thread
+
+
+PLANES = Layout("nchw", "Planes", 1)
+PIXELS = Layout("nhwc1", "Pixels", 1)
+PAIRS = Layout("nhwc2", "PixelPairs", 2)
+
+
+def layout_for(work: Pass) -> Layout:
+    if not work.channels_last:
+        return PLANES
+    residual = work.problem.residual
+    paired = work.source_channels == work.output_channels == 1 and work.problem.groups % 2 == 0
+    return PAIRS if paired and (residual is None or residual.vector(1) > 1) else PIXELS
+
+
+def zero_bytes(work: Pass, source: Stage) -> int:
+    """Enough zeros for a window in the padding to move across the whole filter."""
+    return round_up(work.columns.span * source.column, BANK_BYTES)
+
+
+def items(work: Pass, tile: Tile, strip: int, lanes: int) -> dict[str, int]:
+    """The `DepthwiseItems` of a tile whose channels take `lanes` items."""
+    count = lanes * tile.images * tile.columns * work.rows.strips(tile.rows, strip)
+    return {"count": count, "channels": lanes, "images": tile.images, "columns": tile.columns}

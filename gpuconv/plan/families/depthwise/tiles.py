@@ -1,0 +1,92 @@
+"""Choosing the tile of an FMA kernel: start from the least that works well, and grow it to a budget."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from math import gcd, prod
+from typing import NamedTuple
+
+from gpuconv.plan.cost import ceil_div
+from gpuconv.plan.device import RESERVED_SHARED, Device
+from gpuconv.plan.families.depthwise.geometry import THREADS, Pass, Tile
+
+PIXEL_CHANNELS = 32  # of a channels-last tile; Layout::kColumnBytes
+_LEAST_BUDGET = 24 * 1024  # Blocks have one buffer each, so several must share an SM to cover each other's loads.
+_ROOMY = 72 * 1024  # for tiles whose halo is large
+_RUN_BYTES = 512  # Shorter NCHW runs waste a tenth of their sectors.
+_BLOCKS_PER_SM = 8  # A small problem gets small tiles, down to a strip per thread.
+
+Bytes = Callable[[Tile], int]
+
+
+class Strip(NamedTuple):
+    """The outputs that a thread takes at a time."""
+
+    channels: int
+    rows: int
+    columns: int
+
+
+def _even(total: int, most: int, unit: int = 1) -> int:
+    """The least multiple of `unit` that cuts `total` into as few parts as `most` does."""
+    return min(ceil_div(ceil_div(total, ceil_div(total, most)), unit) * unit, total)
+
+
+def _least(work: Pass, strip: Strip) -> Tile:
+    """The smallest tile with whole sectors, full warps and a modest halo."""
+    batch, groups, height, columns = work.whole
+    band = work.rows.spacing * strip.rows
+    rows = min(height, band * ceil_div(work.rows.span, band * work.rows.down))
+    size = work.source.itemsize
+    if work.channels_last:
+        # Two pixels fill the banks. Strips that are not adjacent columns would share them; two images do not.
+        apart = work.columns.down * work.columns.up * strip.columns > 1 and size * strip.channels == 4 > size
+        columns = _even(columns, max(7 * strip.columns, 2 * work.columns.span // work.columns.down), strip.columns)
+        return Tile(min(batch, 1 + apart), min(groups, max(PIXEL_CHANNELS // work.output_channels, 8)), rows, columns)
+    plane = min(prod(work.source.shape[2:]), height * columns) * size
+    planes = 1 << (ceil_div(_RUN_BYTES, plane) - 1).bit_length()
+    return Tile(min(batch, 32 // gcd(columns, 32)), min(groups, planes), rows, columns)
+
+
+def _halve(work: Pass, tile: Tile, width: int) -> Tile:
+    fewer_groups = tile._replace(groups=ceil_div(tile.groups, 2 * width) * width)
+    if tile.images > 1:
+        return tile._replace(images=tile.images // 2)
+    if tile.groups > (16 // work.source.itemsize if work.channels_last else 1) or tile.rows == tile.columns == 1:
+        return fewer_groups
+    if tile.rows > tile.columns:
+        return tile._replace(rows=ceil_div(tile.rows, 2))
+    return tile._replace(columns=ceil_div(tile.columns, 2))
+
+
+def _grow(work: Pass, tile: Tile, field: str, unit: int, fits: Callable[[Tile], bool]) -> Tile:
+    total, start = getattr(work.whole, field), getattr(tile, field)
+    sizes = range(start + unit, min(total, 64 * start) + unit, unit)
+    fitting = bisect_left(sizes, True, key=lambda size: not fits(tile._replace(**{field: min(size, total)})))
+    return tile._replace(**{field: _even(total, sizes[fitting - 1], unit)}) if fitting else tile
+
+
+def smallest_tile(width: int) -> Tile:
+    return Tile(1, width, 1, 1)
+
+
+def choose_tile(work: Pass, device: Device, strip: Strip, resident: int, shared_bytes: Bytes, most_groups: int) -> Tile:
+    """For a kernel whose registers allow `resident` blocks on an SM. The smallest tile must fit in shared memory."""
+    budget = min(max(device.shared_per_sm // resident - RESERVED_SHARED, _LEAST_BUDGET), _ROOMY)
+    limit = max(_ROOMY, shared_bytes(smallest_tile(strip.channels)))
+    tile = _least(work, strip)
+    tile = tile._replace(groups=min(tile.groups, most_groups))
+    while shared_bytes(tile) > (budget if tile.images > 2 else limit):
+        tile = _halve(work, tile, strip.channels)
+
+    per_thread = strip.channels * min(strip.rows, work.rows.outputs) * strip.columns
+    outputs = max(prod(work.whole) // (_BLOCKS_PER_SM * device.sms), THREADS * per_thread)
+
+    def fits(tile: Tile) -> bool:
+        return prod(tile) <= outputs and shared_bytes(tile) <= budget
+
+    if work.channels_last:
+        tile = _grow(work, tile, "columns", 2, fits)
+    tile = _grow(work, tile, "rows", work.rows.spacing * strip.rows, fits)
+    if not work.channels_last and tile.rows == work.rows.outputs and work.problem.pass_ != "wgrad":
+        tile = _grow(work, tile, "groups", tile.groups, fits)
+    return _grow(work, tile, "images", tile.images, fits)

@@ -1,0 +1,131 @@
+"""Plans for depthwise/wgrad.cuh: the weight gradient on the FMA units."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+from gpuconv.plan.cost import ceil_div, round_up
+from gpuconv.plan.device import Device
+from gpuconv.plan.epilogue import TUNED_DTYPES
+from gpuconv.plan.families.depthwise.geometry import THREADS, Pass, Tile
+from gpuconv.plan.families.depthwise.splits import count_splits, finish, gradient
+from gpuconv.plan.families.depthwise.staging import BANK_BYTES, output_stage, source_stage
+from gpuconv.plan.families.depthwise.strips import PAIRS, PIXELS, PLANES, Layout, items, layout_for, zero_bytes
+from gpuconv.plan.families.depthwise.tiles import PIXEL_CHANNELS, Strip, choose_tile, smallest_tile
+from gpuconv.plan.types import CPP_TYPES, Candidate, Plan, Variant
+
+
+class Patch(NamedTuple):
+    """The taps that a thread keeps in registers."""
+
+    layout: Layout
+    rows: int
+    columns: int
+    adjacent: bool  # takes only undilated columns at the usual pitch
+    blocks: int  # per SM, as its registers allow
+
+    def grid(self, work: Pass) -> tuple[int, int]:
+        """How many cover the filter, down and across."""
+        phases = work.rows.tap_step
+        return phases * ceil_div(work.rows.taps, phases * self.rows), ceil_div(work.columns.taps, self.columns)
+
+    @property
+    def table_bytes(self) -> int:
+        return 4 * (self.rows * self.columns + 1) * self.layout.width * (THREADS + 1)
+
+
+_PATCHES = (
+    Patch(PLANES, 3, 3, True, 6),
+    Patch(PLANES, 3, 5, False, 5),
+    Patch(PLANES, 5, 5, True, 5),
+    Patch(PLANES, 7, 7, False, 4),
+    Patch(PAIRS, 3, 3, True, 6),
+    Patch(PAIRS, 3, 5, False, 5),
+    Patch(PAIRS, 5, 5, True, 4),
+    Patch(PAIRS, 7, 7, False, 3),
+    Patch(PIXELS, 3, 5, False, 5),
+)
+VARIANTS = {
+    (patch, dtype): Variant(
+        f"depthwise_wgrad_{patch.layout.name}_{patch.rows}x{patch.columns}_{dtype}", "depthwise", "depthwise/wgrad.cuh",
+        f"depthwise::wgrad<depthwise::{patch.layout.template}<{CPP_TYPES[dtype]}>, {patch.rows}, {patch.columns}, "
+        f"{str(patch.adjacent).lower()}>",
+        "DepthwiseWgradParams", THREADS, patch.blocks,
+    )
+    for patch in _PATCHES
+    for dtype in TUNED_DTYPES
+}  # fmt: skip
+_STRIP = 14
+
+
+def _offsets(work: Pass, tile: Tile) -> tuple[int, int, int]:
+    """Where the tiles of the input and of the output's gradient start, and where they end."""
+    source = source_stage(work, tile)
+    start = zero_bytes(work, source)
+    middle = start + round_up(source.nbytes, BANK_BYTES)
+    return start, middle, middle + output_stage(work, tile).nbytes
+
+
+def _plan(work: Pass, device: Device, patch: Patch) -> Plan:
+    problem, width = work.problem, patch.layout.width
+    strip = _STRIP // 2 if work.rows.down > 1 and work.channels_last else _STRIP
+    most_groups = THREADS // work.output_channels
+    tile = choose_tile(
+        work, device, Strip(width, strip, 1), patch.blocks, lambda tile: _offsets(work, tile)[2], most_groups
+    )
+    if tile.rows < 3 * strip // 2:  # A short second strip would cost as much to set up as the first.
+        strip = tile.rows
+    lanes = tile.groups * work.output_channels // width
+    if patch.adjacent and work.channels_last and tile.groups != PIXEL_CHANNELS:
+        return _plan(work, device, next(p for p in _PATCHES if p.layout == patch.layout and not p.adjacent))
+    patch_rows, patch_columns = patch.grid(work)
+    patches = patch_rows * patch_columns
+    slices = ceil_div(patches, THREADS // lanes)
+    block_patches = ceil_div(patches, slices)
+    source_offset, output_offset, end = _offsets(work, tile)
+    shared_bytes = max(end, patch.table_bytes)
+    counts = work.tile_counts(tile)
+    tiles = prod(counts) // counts.groups
+    resident = min(device.resident_blocks(THREADS, shared_bytes), patch.blocks)
+    splits = count_splits(problem, tiles, counts.groups * slices, device.sms * resident)
+    launch = VARIANTS[patch, problem.dtype].launch(
+        (counts.groups * splits, slices),
+        shared_bytes,
+        tiling=work.tiling(tile),
+        source=source_stage(work, tile).struct("x", source_offset),
+        output=output_stage(work, tile).struct("y", output_offset),
+        items=items(work, tile, strip, 1),
+        gradient=gradient(problem, splits),
+        lanes=lanes,
+        workers=THREADS // (lanes * block_patches),
+        patch_columns=patch_columns,
+        tap_phases=work.rows.tap_step,
+        patches=patches,
+        block_patches=block_patches,
+        strip=strip,
+        tiles=tiles,
+        zero_bytes=source_offset,
+    )
+    return finish(problem, launch, splits)
+
+
+def _instructions(work: Pass, patch: Patch) -> float:
+    """Roughly what a row of a strip costs, over the whole filter."""
+    width, (patch_rows, patch_columns) = patch.layout.width, patch.grid(work)
+    length = min(_STRIP // width, work.rows.outputs)
+    cells = length + patch.rows - 1
+    column = cells * (1 + width + (not patch.adjacent)) + length * patch.rows * width
+    fixed = 60 + 3 * cells + length * (2 + 2 * width)
+    return patch_rows * (patch_columns * fixed + min(work.columns.taps, work.columns.sources) * column) / length
+
+
+def candidates(work: Pass, device: Device) -> Iterator[Candidate]:
+    layout = layout_for(work)
+    if _offsets(work, smallest_tile(layout.width))[2] > device.shared_per_block:
+        return
+    adjacent = work.columns.dilation == 1 and (layout == PLANES or work.problem.groups >= PIXEL_CHANNELS)
+    for patch in _PATCHES:
+        if patch.layout == layout and (adjacent or not patch.adjacent):
+            seconds = work.seconds(device, _instructions(work, patch) / layout.width)
+            yield Candidate(VARIANTS[patch, work.problem.dtype], seconds, partial(_plan, work, device, patch))
