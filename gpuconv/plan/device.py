@@ -17,6 +17,7 @@ class Device(NamedTuple):
     threads_per_sm: int
     clock: float  # Hz
     bandwidth: float  # bytes a second
+    wgmma: bool = False  # whether the backend can run the sm_90a kernels on it
 
     @classmethod
     def query(cls, attribute: Callable[[int], int]) -> "Device":
@@ -44,6 +45,6 @@ class Device(NamedTuple):
 
 
 # From the data sheets. The emulator stands in for an H100 unless told otherwise.
-H100 = Device(90, 132, 227 * 1024, 228 * 1024, 2048, 1.98e9, 3.35e12)
+H100 = Device(90, 132, 227 * 1024, 228 * 1024, 2048, 1.98e9, 3.35e12, wgmma=True)
 A100 = Device(80, 108, 163 * 1024, 164 * 1024, 2048, 1.41e9, 2.04e12)
 RTX_4090 = Device(89, 128, 99 * 1024, 100 * 1024, 1536, 2.52e9, 1.01e12)

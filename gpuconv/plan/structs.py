@@ -11,7 +11,7 @@ from gpuconv.shapes.view import View
 
 CSRC = Path(__file__).parents[1] / "csrc"
 KERNELS = CSRC / "kernels"
-_SCALARS = {"int": "i", "unsigned": "I", "int64": "q", "float": "f", "pointer": "q"}
+_SCALARS = {"int": "i", "unsigned": "I", "int64": "q", "float": "f", "double": "d", "pointer": "q"}
 
 
 class Pointer(NamedTuple):
@@ -39,6 +39,7 @@ class Arguments(NamedTuple):
 
     data: bytes
     pointers: tuple[tuple[int, str], ...]
+    tensor_maps: tuple[int, ...] = ()  # offsets of `TensorMap` fields, which the launcher encodes
 
     def bind(self, addresses: Mapping[str, int]) -> bytes:
         data = bytearray(self.data)
@@ -48,9 +49,11 @@ class Arguments(NamedTuple):
 
 
 @cache
-def _definitions() -> dict[str, tuple[str, str]]:
+def _definitions() -> dict[str, tuple[str, int, str]]:
+    """name -> kind, least alignment, body"""
     text = re.sub(r"//.*", "", "".join(path.read_text() for path in KERNELS.glob("*/params.h")))
-    return {name: (kind, body) for kind, name, body in re.findall(r"(struct|enum class) (\w+) \{(.*?)\};", text, re.S)}
+    found = re.findall(r"(struct|enum class) (?:alignas\((\d+)\) )?(\w+) \{(.*?)\};", text, re.S)
+    return {name: (kind, int(alignment or 1), body) for kind, alignment, name, body in found}
 
 
 @cache
@@ -58,10 +61,10 @@ def layout(name: str) -> Layout:
     if name in _SCALARS:
         size = struct.calcsize(_SCALARS[name])
         return Layout(size, size)
-    kind, body = _definitions()[name]
+    kind, alignment, body = _definitions()[name]
     if kind != "struct":
         return Layout(4, 4, members=tuple(re.findall(r"\w+", body)))
-    fields, size, alignment = [], 0, 1
+    fields, size = [], 0
     for declared, star, names in re.findall(r"(\w+)(\*?) ([\w,\s]+);", body.replace("const ", "")):
         type_name = "pointer" if star else declared
         inner = layout(type_name)
@@ -101,7 +104,8 @@ def pack(name: str, values: Mapping[str, Any]) -> Arguments:
     data = bytearray(layout(name).size)
     pointers: list[tuple[int, str]] = []
     _write(data, pointers, name, 0, values)
-    return Arguments(bytes(data), tuple(pointers))
+    maps = tuple(field.offset for field in layout(name).fields if field.type == "TensorMap" and values[field.name])
+    return Arguments(bytes(data), tuple(pointers), maps)
 
 
 def tensor_ref(role: str | Pointer, view: View | None) -> dict[str, Any] | None:

@@ -19,8 +19,8 @@ _INCLUDES = (EMULATOR / "include", KERNELS)  # in this order, so that the emulat
 _FLAGS = ("-std=c++20", "-march=native", "-fPIC", "-fno-strict-aliasing", "-fno-exceptions", "-w")
 # The sanitizer's instrumentation reports raw-pointer accesses; the runtime supplies its hooks.
 _KERNEL_FLAGS = (
-    "-O1", "-gdwarf-4", "-g1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-fvisibility-inlines-hidden",
-    "-fno-gnu-unique", "-fno-plt", "-fdebug-prefix-map=" + str(CSRC) + "/=", "-fmacro-prefix-map=" + str(CSRC) + "/=",
+    "-O1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-fvisibility-inlines-hidden",
+    "-fno-gnu-unique", "-fno-plt", "-gdwarf-4", "-g1", f"-ffile-prefix-map={CSRC}/=",
 )  # fmt: skip
 
 

@@ -28,7 +28,10 @@ class Buffer(NamedTuple):
 
 
 class Counter(NamedTuple):
-    """Totals for one access site. `block_load` and `block_store` count each block's distinct sectors instead."""
+    """Totals for one access site. `block_load` and `block_store` count each block's distinct sectors instead.
+
+    The row `mma` counts each warp's tensor-core instructions as requests, and their multiply-adds as bytes.
+    """
 
     access: str  # global_load, global_store, copy_load; shared_load, shared_store, copy_store, ldmatrix
     site: str

@@ -41,7 +41,7 @@ struct Totals {
 std::map<Key, Pending> pending[kMaxWarps];
 std::map<Key, Totals> totals;
 Sectors block_sectors[2];  // Loaded, stored.
-Totals block_totals[2];
+Totals block_totals[2], products;
 
 bool is_global(Access access) {
   return access == Access::global_load || access == Access::global_store || access == Access::copy_load;
@@ -108,6 +108,11 @@ void count(Access access, const void* address, int size, Site site) {
   log.requests[turn][lane_index()] = {uintptr_t(address), size};
 }
 
+void count_product(int multiply_adds) {
+  ++products.requests;
+  products.bytes += multiply_adds;
+}
+
 void flush_requests(int warp) {
   if (pending[warp].empty()) return;
   for (const auto& [key, log] : pending[warp]) {
@@ -126,6 +131,8 @@ void end_counted_block() {
 
 std::string take_counters() {
   std::string text = row("block_load", "", block_totals[0]) + row("block_store", "", block_totals[1]);
+  if (products.requests) text += row("mma", "", products);
+  products = {};
   for (const auto& [key, total] : totals) {
     const auto [access, file, line] = key;
     if (total.requests) text += row(kAccessNames[int(access)], describe({file, line}), total);

@@ -22,6 +22,7 @@ template <Format kFormat>
 void multiply(void* const* lanes) {
   constexpr int kPacked = kPerRegister<kFormat>, kDepth = 8 * kPacked;
   using Row = float __attribute__((vector_size(8 * sizeof(float))));
+  count_product(16 * 8 * kDepth);
   float a[16][kDepth];
   Row b[kDepth], products[16] = {};
 #pragma GCC unroll 32
@@ -92,6 +93,7 @@ void mma(Format format, float* sum, const unsigned* a, unsigned b0, unsigned b1,
 
 void load_matrices(unsigned* registers, const void* row, bool transpose, Site site) {
   check_alignment(row, 16, site);
+  if (products_in_flight) check_registers(registers, 16, true, site);
   check_shared(row, 16, false, site);
   if (launch->counting) count(Access::ldmatrix, row, 16, site);
   MatrixOperands operands = {registers, static_cast<const uint16_t*>(row)};

@@ -52,18 +52,20 @@ void store(Space space, void* target, const void* value, int size, bool active, 
   if (active) memcpy(target, value, size);
 }
 
-[[gnu::noinline]] static void raw_access(const void* address, size_t size, int alignment, bool write, void* code) {
+[[gnu::noinline]] static void raw_access(const void* address, size_t size, int alignment, bool write, Site site) {
   if (library_image.holds(address)) return;
   // A library's thread-local segment is only allocated on first use.
   if (static_shared.size && !static_shared.begin) find_kernel_library();
-  const Site site(static_cast<const char*>(code), 0);
   check_alignment(address, alignment, site);
   access(shared_offset(address) < 0 ? Space::global : Space::shared, address, size, write, site);
 }
 
-#define GPUCONV_HOOK(name, parameters, size, alignment, write)                                            \
-  extern "C" void __tsan_##name parameters {                                                              \
-    if (!stacks.holds(address)) raw_access(address, size, alignment, write, __builtin_return_address(0)); \
+// A fiber's stack stands for its registers.
+#define GPUCONV_HOOK(name, parameters, size, alignment, write)                            \
+  extern "C" void __tsan_##name parameters {                                              \
+    const Site site(static_cast<const char*>(__builtin_return_address(0)), 0);            \
+    if (!stacks.holds(address)) return raw_access(address, size, alignment, write, site); \
+    if (products_in_flight) check_registers(address, size, write, site);                  \
   }
 #define GPUCONV_HOOKS(size)                                    \
   GPUCONV_HOOK(read##size, (void* address), size, size, false) \

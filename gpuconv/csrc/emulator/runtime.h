@@ -1,8 +1,10 @@
 // What the parts of the emulator's runtime share. One block runs at a time, on one host thread.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "emulator.h"
 
@@ -47,6 +49,9 @@ inline int current_warp() { return current_thread / kLanes; }
 [[noreturn]] [[gnu::format(printf, 2, 3)]] void fail(Site site, const char* format, ...);
 std::string describe(Site site);
 void find_kernel_library();
+// Stops this thread until another wakes it.
+void suspend(Site site);
+void wake(int thread);
 // Waits for the lanes in `mask`. The last to arrive runs `action` on every lane's `operands`, null for absent lanes.
 void converge(unsigned mask, void* operands, void (*action)(void* const* operands), Site site);
 
@@ -55,18 +60,59 @@ extern Range library_image, static_shared;
 void check_alignment(const void* address, int size, Site site);
 void check_global(const void* address, int size, bool write, Site site);
 
+// clocks.cpp
+// A logical clock ticks at every synchronisation. An agent is a warp, or the copies that complete on one barrier.
+// A `Clock` holds, for each agent, the time before which that agent's accesses are known to be done.
+constexpr int kMaxBarriers = 32, kAgents = kMaxWarps + kMaxBarriers;
+using Time = uint64_t;
+using Clock = std::array<Time, kAgents>;
+extern Time now, last_barrier;
+extern Clock seen[kMaxWarps];
+void merge(Clock& into, const Clock& from);
+void order_block();
+void order_warp();
+// Whether a write by this thread at this time was followed by a proxy fence that the present warp knows of.
+bool is_fenced(int thread, Time time);
+void forget_fences();
+
 // shared.cpp
 void begin_shared_block();
 // The offset of an address in the block's shared memory, or -1.
 int shared_offset(const void* address);
 void check_shared(const void* address, int size, bool write, Site site);
-void order_block();
-void order_warp();
+// Up to 16 bytes on their way into shared memory. Hardware may write them at any time until they are known to have
+// landed, so they are checked as a write when they start, and are off limits until then.
+struct Transfer {
+  char* target;
+  int size;
+  bool async_proxy;
+  char data[16];
+};
+void start(const Transfer& transfer, Site site);
+// `writer` is a thread, or kLanes times an agent.
+void land(const Transfer& transfer, int writer);
+// wgmma reads 16 bytes at some time between its start and its wait.
+void start_async_read(const void* address, Site site);
+void end_async_read(const void* address);
+
+// copies.cpp
+void begin_copying_block();
+void take_copies(std::vector<Transfer>& into);
+
+// barriers.cpp
+void begin_barrier_block();
+void complete_on(void* barrier, const Transfer& transfer, Site site);
+
+// wgmma.cpp
+extern int products_in_flight;
+void begin_wgmma_block();
+void check_registers(const void* address, size_t size, bool write, Site site);
 
 // counters.cpp
 enum class Access { global_load, global_store, shared_load, shared_store, ldmatrix, copy_load, copy_store };
 // A size of 0 stands for a lane that takes part in the instruction but moves nothing.
 void count(Access access, const void* address, int size, Site site);
+void count_product(int multiply_adds);
 void flush_requests(int warp);
 void end_counted_block();
 std::string take_counters();

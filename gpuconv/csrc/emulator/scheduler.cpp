@@ -46,15 +46,6 @@ void resume(Fiber* from, int warp) {
   switch_fiber(from, &fibers[current_thread]);
 }
 
-// Stops this thread until another marks it runnable.
-void suspend(Site site) {
-  Warp& warp = warps[current_warp()];
-  warp.sites[lane_index()] = site;
-  warp.runnable &= ~(1u << lane_index());
-  if (warp.runnable) return resume(&fibers[current_thread], current_warp());
-  switch_fiber(&fibers[current_thread], &host);
-}
-
 void run_thread() {
   launch->entry(launch->arguments);
   warps[current_warp()].alive &= ~(1u << lane_index());
@@ -66,6 +57,11 @@ void run_block(int64_t index) {
   at_barrier = 0;
   barrier_vote = false;
   begin_shared_block();
+  begin_copying_block();
+  begin_barrier_block();
+  begin_wgmma_block();
+  forget_fences();
+  order_block();
   for (int w = 0; w < warp_count(); ++w) {
     const int lanes = thread_count - w * kLanes;
     warps[w].alive = warps[w].runnable = lanes >= kLanes ? ~0u : (1u << lanes) - 1;
@@ -142,6 +138,16 @@ void fail(Site site, const char* format, ...) {
   switch_fiber(&fibers[current_thread], &host);
   __builtin_unreachable();
 }
+
+void suspend(Site site) {
+  Warp& warp = warps[current_warp()];
+  warp.sites[lane_index()] = site;
+  warp.runnable &= ~(1u << lane_index());
+  if (warp.runnable) return resume(&fibers[current_thread], current_warp());
+  switch_fiber(&fibers[current_thread], &host);
+}
+
+void wake(int thread) { warps[thread / kLanes].runnable |= 1u << thread % kLanes; }
 
 void converge(unsigned mask, void* operands, void (*action)(void* const*), Site site) {
   Warp& warp = warps[current_warp()];

@@ -1,10 +1,7 @@
-// Shared memory, with a record of who last wrote and read each byte, and the asynchronous copies into it.
-//
-// A logical clock ticks at every synchronisation. `seen[a][b]` is the time before which warp b's accesses are ordered
-// before whatever warp a does next. Two accesses to a byte race if one writes and nothing orders them.
+// Shared memory, with a record of who last wrote and read each byte. Two accesses to a byte race if one writes and no
+// synchronisation orders them.
 #include <algorithm>
 #include <cstring>
-#include <deque>
 
 #include "runtime.h"
 
@@ -15,10 +12,10 @@ constexpr int kDynamicBytes = 227 * 1024, kStaticBytes = 48 * 1024;
 constexpr int kCellBytes = 16, kCells = (kDynamicBytes + kStaticBytes) / kCellBytes;
 constexpr uint8_t kNobody = 0, kSeveral = 255;  // Otherwise a lane + 1.
 
-using Time = uint64_t;
-
 struct Cell {
   uint16_t written, in_flight;  // A bit per byte.
+  uint16_t async_readers;
+  bool one_write, async_proxy;  // Whether the last write covered the cell, and whether the copy engine made it.
   unsigned reading_warps;
   Time last_write;
   Time write_time[kCellBytes];
@@ -31,25 +28,11 @@ struct Reads {
   uint8_t lanes[kCellBytes];  // Since the warp last synchronised.
 };
 
-struct Copy {
-  int offset, size;
-  char* target;
-  char data[16];
-  int group;
-};
-
-struct CopyQueue {
-  std::deque<Copy> copies;
-  int committed;
-};
-
 // The margins tell an overrun of shared memory from a stray global access.
 alignas(1024) char arena[3 * kDynamicBytes];
 char* const dynamic = arena + kDynamicBytes;
 Cell cells[kCells];
 Reads reads[kMaxWarps][kCells];
-CopyQueue queues[kMaxThreads];
-Time now, last_barrier, seen[kMaxWarps][kMaxWarps];
 
 uint16_t byte_mask(int first, int size) { return ((1u << size) - 1) << first; }
 
@@ -58,7 +41,7 @@ void check_against_writes(const Cell& cell, int first, int size, int offset, con
     fail(site, "%s of shared byte %d while an asynchronous copy to it is in flight: missing wait", verb, offset);
   }
   if (cell.last_write < last_barrier) return;
-  for (int i = first; i < first + size; ++i) {
+  for (int i = first; i < first + (cell.one_write ? 1 : size); ++i) {
     const int writer = cell.writer[i];
     if (cell.written >> i & 1 && writer != current_thread &&
         cell.write_time[i] >= seen[current_warp()][writer / kLanes]) {
@@ -68,6 +51,7 @@ void check_against_writes(const Cell& cell, int first, int size, int offset, con
 }
 
 void check_against_reads(int index, int first, int size, int offset, Site site) {
+  if (cells[index].async_readers) fail(site, "shared byte %d is overwritten while a wgmma in flight reads it", offset);
   const int warp = current_warp();
   for (unsigned rest = cells[index].reading_warps; rest; rest &= rest - 1) {
     const int other = __builtin_ctz(rest);
@@ -95,16 +79,18 @@ void record_read(int index, int first, int size) {
   cells[index].reading_warps |= 1u << warp;
 }
 
-void record_write(Cell& cell, int first, int size) {
+void record_write(Cell& cell, int first, int size, int writer, bool async_proxy) {
+  cell.one_write = size == kCellBytes;
+  cell.async_proxy = async_proxy;
   cell.written |= byte_mask(first, size);
   cell.last_write = now;
   std::fill_n(cell.write_time + first, size, now);
-  std::fill_n(cell.writer + first, size, current_thread);
+  std::fill_n(cell.writer + first, size, writer);
 }
 
 void reset_cells(int first_byte, int bytes) {
   for (int i = first_byte / kCellBytes; i * kCellBytes < first_byte + bytes; ++i) {
-    cells[i].written = cells[i].in_flight = cells[i].reading_warps = 0;
+    cells[i].written = cells[i].in_flight = cells[i].async_readers = cells[i].reading_warps = 0;
   }
 }
 
@@ -121,16 +107,7 @@ int shared_offset(const void* address) {
 void begin_shared_block() {
   reset_cells(0, launch->shared_bytes);
   reset_cells(kDynamicBytes, static_shared.size);
-  for (int t = 0; t < thread_count; ++t) queues[t].copies.clear();
-  order_block();
 }
-
-void order_block() {
-  last_barrier = ++now;
-  for (int w = 0; w * kLanes < thread_count; ++w) std::fill_n(seen[w], kMaxWarps, now);
-}
-
-void order_warp() { seen[current_warp()][current_warp()] = ++now; }
 
 void check_shared(const void* address, int size, bool write, Site site) {
   if (!Range{dynamic, size_t(launch->shared_bytes)}.holds(address, size)) {
@@ -147,7 +124,7 @@ void check_shared(const void* address, int size, bool write, Site site) {
     check_against_writes(cell, first, bytes, offset, write ? "write" : "read", site);
     if (write) {
       check_against_reads(index, first, bytes, offset, site);
-      record_write(cell, first, bytes);
+      record_write(cell, first, bytes, current_thread, false);
     } else {
       if (~cell.written & byte_mask(first, bytes)) fail(site, "read of unwritten shared memory at byte %d", offset);
       record_read(index, first, bytes);
@@ -156,36 +133,37 @@ void check_shared(const void* address, int size, bool write, Site site) {
   }
 }
 
-// The hardware may write at any time between the issue and the wait. So the issue is checked as a write, and the bytes
-// are off limits until the wait, where they land.
-void copy_async(void* target, const void* source, int size, int source_bytes, Site site) {
-  if (source_bytes < 0 || source_bytes > size) fail(site, "a copy of %d bytes asks for %d", size, source_bytes);
-  check_alignment(target, size, site);
-  check_alignment(source, size, site);
-  if (source_bytes) check_global(source, source_bytes, false, site);
-  check_shared(target, size, true, site);
-  CopyQueue& queue = queues[current_thread];
-  Copy& copy =
-      queue.copies.emplace_back(Copy{shared_offset(target), size, static_cast<char*>(target), {}, queue.committed});
-  memcpy(copy.data, source, source_bytes);
-  cells[copy.offset / kCellBytes].in_flight |= byte_mask(copy.offset % kCellBytes, size);
-  if (launch->counting) {
-    count(Access::copy_load, source, source_bytes, site);
-    count(Access::copy_store, target, size, site);
-  }
+void start(const Transfer& transfer, Site site) {
+  check_shared(transfer.target, transfer.size, true, site);
+  const int offset = shared_offset(transfer.target);
+  cells[offset / kCellBytes].in_flight |= byte_mask(offset % kCellBytes, transfer.size);
 }
 
-void commit_copies() { ++queues[current_thread].committed; }
+void land(const Transfer& transfer, int writer) {
+  const int offset = shared_offset(transfer.target);
+  Cell& cell = cells[offset / kCellBytes];
+  memcpy(transfer.target, transfer.data, transfer.size);
+  cell.in_flight &= ~byte_mask(offset % kCellBytes, transfer.size);
+  record_write(cell, offset % kCellBytes, transfer.size, writer, transfer.async_proxy);
+}
 
-void wait_copies(int pending) {
-  auto& [copies, committed] = queues[current_thread];
-  for (; !copies.empty() && copies.front().group < committed - pending; copies.pop_front()) {
-    const Copy& copy = copies.front();
-    Cell& cell = cells[copy.offset / kCellBytes];
-    memcpy(copy.target, copy.data, copy.size);
-    cell.in_flight &= ~byte_mask(copy.offset % kCellBytes, copy.size);
-    record_write(cell, copy.offset % kCellBytes, copy.size);
+void start_async_read(const void* address, Site site) {
+  check_shared(address, kCellBytes, false, site);
+  const int offset = shared_offset(address);
+  Cell& cell = cells[offset / kCellBytes];
+  for (int i = 0; !cell.async_proxy && i < (cell.one_write ? 1 : kCellBytes); ++i) {
+    if (!is_fenced(cell.writer[i], cell.write_time[i])) {
+      fail(site, "wgmma reads shared byte %d, whose writer did not follow with fence.proxy.async: missing fence",
+           offset + i);
+    }
   }
+  ++cell.async_readers;
+}
+
+void end_async_read(const void* address) {
+  const int index = shared_offset(address) / kCellBytes;
+  --cells[index].async_readers;
+  record_read(index, 0, kCellBytes);
 }
 
 }  // namespace emulator

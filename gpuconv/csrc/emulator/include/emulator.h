@@ -44,4 +44,20 @@ enum class Format { f16, bf16, tf32 };
 void load_matrices(unsigned* registers, const void* row, bool transpose, Site site);
 void mma(Format format, float* sum, const unsigned* a, unsigned b0, unsigned b1, Site site);
 
+// Hopper. Barriers are named by their address in shared memory.
+void initialise_barrier(void* barrier, int arrivals, Site site);
+void arrive(void* barrier, int expected_bytes, Site site);
+void arrive_after_copies(void* barrier, Site site);
+void wait_barrier(void* barrier, int parity, Site site);
+void sync_named(int id, int threads, Site site);
+void fence_async_proxy();
+void copy_box(void* target, const void* map, void* barrier, const int* coordinates, Site site);
+void set_registers(int count, Site site);
+
+void wgmma_fence(Site site);
+void wgmma(Format format, int columns, bool down, float* sums, const unsigned* a, unsigned long long b, bool accumulate,
+           Site site);
+void wgmma_commit(Site site);
+void wgmma_wait(int pending, Site site);
+
 }  // namespace emulator

@@ -1,7 +1,7 @@
 // Parameter structs that several families share.
 //
 // The planner reads every `params.h` to lay out its launches (see plan/structs.py). So these files hold only enums and
-// plain structs, whose fields are int, unsigned, int64, float, pointers, enums and other such structs.
+// plain structs, whose fields are int, unsigned, int64, float, double, pointers, enums and other such structs.
 #pragma once
 
 #include "common/types.cuh"
@@ -29,7 +29,7 @@ struct Epilogue {
   const void* bias;
   TensorRef residual;
   Activation activation;
-  float negative_slope;
+  double negative_slope;
 };
 
 // Sums `splits` float32 tensors that lie `split_stride` apart, then applies the epilogue. The four dimensions of every

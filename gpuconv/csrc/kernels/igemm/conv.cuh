@@ -14,8 +14,6 @@ template <class T, class Tile, Source kSource>
 struct ConvFeed {
   static constexpr bool kGathers = kSource == Source::gathered, kUnrolls = true;
   static constexpr int kFilterBytes = Tile::kN * kRowBytes;
-  // Small tiles count on more resident blocks, and so have fewer registers for loads in flight.
-  static constexpr int kGatherChunks = sizeof(T) == 4 || Tile::kFragmentsM * Tile::kFragmentsN == 16 ? 8 : 4;
 
   struct Cursor {
     ConvStep<T> step;
@@ -80,7 +78,7 @@ struct ConvFeed {
   GPUCONV_DEVICE void gather() const {
     const ConvStep<T>& step = present.step;
     if (!step.starts_patch()) return;
-    loader.template gather<kGatherChunks>(patch(present), 0, table(), work.group, step.channel);
+    loader.template gather<kGatherChunks<T, Tile>>(patch(present), 0, table(), work.group, step.channel);
     __syncthreads();  // The patch is whole.
   }
 

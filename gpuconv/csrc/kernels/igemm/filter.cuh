@@ -1,6 +1,7 @@
 // The filter operand of fprop and dgrad: a row of reduction channels per filter.
 #pragma once
 
+#include "common/tensor_math.cuh"
 #include "igemm/params.h"
 #include "igemm/tile.cuh"
 
@@ -32,8 +33,11 @@ struct FilterLoader {
   }
 };
 
+// wgmma reads its filters straight from shared memory, so float32 ones are rounded, or split in two, beforehand.
+enum class Packing { copy, round, split };
+
 // Rewrites a filter of any strides in that form. A thread makes one chunk, and threads follow the source's order.
-template <class Element>
+template <class Element, Packing kPacking>
 __device__ void pack_filter(const PackFilterParams& p) {
   int index = blockIdx.x * blockDim.x + threadIdx.x, channel = 0;
   if (index >= p.chunks) return;
@@ -52,7 +56,13 @@ __device__ void pack_filter(const PackFilterParams& p) {
   for (int i = 0; i < kPerChunk<Element>; ++i) {
     chunk[i] = load_global<Element>(source + i * p.channel_stride, channel + i < p.channels);
   }
-  store_global(target, chunk);
+  if constexpr (kPacking == Packing::copy) {
+    store_global(target, chunk);
+  } else {
+    const auto parts = TensorMath<float, kPacking == Packing::split>::prepare(chunk);
+    store_global(target, parts.high);
+    if (kPacking == Packing::split) store_global(target + int64(p.chunks) * kPerChunk<Element>, parts.low);
+  }
 }
 
 }  // namespace gpuconv

@@ -14,6 +14,10 @@ namespace gpuconv {
 constexpr int kStages = 3;
 constexpr int kSlices = 4;  // A row of shared memory is this many products deep.
 
+// The chunks that a thread gathers at once. Small tiles count on more resident blocks, and so have fewer registers.
+template <class T, class Tile>
+constexpr int kGatherChunks = sizeof(T) == 4 || Tile::kFragmentsM * Tile::kFragmentsN == 16 ? 8 : 4;
+
 GPUCONV_DEVICE int next_in_ring(int index, int size) { return index + 1 == size ? 0 : index + 1; }
 
 template <class Math, class Tile, class Feed>

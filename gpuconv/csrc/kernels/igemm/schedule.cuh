@@ -72,11 +72,15 @@ struct ConvStep {
   GPUCONV_DEVICE int filter_r(const ConvWork& work) const { return work.rows.first + r * work.rows.filter_step; }
   GPUCONV_DEVICE int filter_s(const ConvWork& work) const { return work.columns.first + s * work.columns.filter_step; }
 
+  GPUCONV_DEVICE int row_origin(const ConvWork& work) const { return work.rows.origin + group_r * work.rows.spacing; }
+  GPUCONV_DEVICE int column_origin(const ConvWork& work) const {
+    return work.columns.origin + group_s * work.columns.spacing;
+  }
+
   template <class Loader>
   GPUCONV_DEVICE void locate(const Loader& loader, SlotEntry* table, const IgemmConvParams& p,
                              const ConvWork& work) const {
-    loader.locate(table, p.grid, work.tile, work.rows.origin + group_r * work.rows.spacing,
-                  work.columns.origin + group_s * work.columns.spacing);
+    loader.locate(table, p.grid, work.tile, row_origin(work), column_origin(work));
   }
 
   GPUCONV_DEVICE void advance(const IgemmConvParams& p, const ConvWork& work) {

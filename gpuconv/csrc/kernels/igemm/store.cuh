@@ -15,8 +15,8 @@ template <int kPixels, int kChannels>
 struct Piece {
   // These paddings spread the sums that a warp writes at once over all banks.
   static constexpr int kChannelPitch = kChannels + 8, kPixelPitch = kPixels + 4;
-  static constexpr int kFloats = kPixels * kChannelPitch;
-  static_assert(kFloats >= kChannels * kPixelPitch);
+  static constexpr int kFloats = kPixels * kChannels + (2 * kPixels > kChannels ? 8 * kPixels : 4 * kChannels);
+  static_assert(kPixels * kChannels % (4 * 8 * kWarpSize) == 0, "every lane takes whole batches of vectors");
   static constexpr int kBytes = 4 * kFloats + 8 * (kPixels + kChannels);
   static constexpr int64 kOutside = -(1ll << 61);  // Negative even when added to the other offset.
 

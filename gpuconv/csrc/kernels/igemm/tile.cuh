@@ -32,6 +32,7 @@ enum class Source {
   copied,    // Channels are contiguous: cp.async, into a row per pixel.
   gathered,  // Any strides: element by element through registers, which transposes NCHW into a row per pixel.
   planes,    // A 1x1 filter over contiguous planes: cp.async, into a row per channel.
+  boxed,     // Like `copied`, but by TMA, on Hopper.
 };
 
 GPUCONV_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }

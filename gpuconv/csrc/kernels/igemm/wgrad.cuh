@@ -6,112 +6,76 @@
 
 #include "igemm/mainloop.cuh"
 #include "igemm/planes.cuh"
-#include "igemm/wgrad_work.cuh"
+#include "igemm/wgrad_loader.cuh"
 
 namespace gpuconv {
 
-// A step is one tile of pixels. Shared memory holds a row of zeros, then a ring of stages: the gradient, then the
-// input.
 template <class T, class Tile, Source kSource, bool kHalo>
 struct WgradFeed {
   static constexpr bool kGathers = kSource == Source::gathered, kUnrolls = !kHalo;
-  static constexpr int kSliceDepth = 32 / sizeof(T), kPixels = kSlices * kSliceDepth;
-  static constexpr int kTaps = kHalo ? Tile::kFragmentsM : 1, kChannels = Tile::kM / kTaps;
-  static constexpr int kGatherChunks = sizeof(T) == 4 || Tile::kFragmentsM * Tile::kFragmentsN == 16 ? 8 : 4;
-  // Each warp down the tile's rows sums the bias gradient of a share of its filters.
+  static constexpr int kTaps = kHalo ? Tile::kFragmentsM : 1, kChannels = Tile::kM / kTaps, kPixels = kPerRow<T>;
+  // The warps that have the same filters share out their bias gradient.
   static constexpr int kBiasFragments = (Tile::kFragmentsN + Tile::kWarpsM - 1) / Tile::kWarpsM;
 
   const IgemmWgradParams& p;
   const WgradWork& work;
+  const WgradLoader<T, Tile::kThreads, kChannels, Tile::kN, kHalo> loader;
   const HaloReader<kTaps> halo;
   BiasSums<T, kBiasFragments> bias;
-  int ahead, present, ahead_stage = 0, stage = 0;
-  PixelTile tile;
+  int tile;  // The next to load.
+  int ahead_stage = 0, stage = 0;
 
   GPUCONV_DEVICE WgradFeed(const IgemmWgradParams& p, const WgradWork& work)
-      : p(p),
-        work(work),
-        halo(p, work, 0, warp_channel()),
-        ahead(work.first_tile),
-        present(ahead),
-        tile(PixelTile::at(p.grid, present)) {
-    if (kHalo && threadIdx.x < kRowChunks) store_shared(dynamic_shared() + 16 * threadIdx.x, Chunk{});
+      : p(p), work(work), loader{p, work}, halo(p, work, 0, warp_channel()), tile(work.first_tile) {
+    loader.write_zeros();
   }
 
   static GPUCONV_DEVICE int warp_channel() { return Tile::warp_m() * (Tile::kWarpM / kTaps); }
   static GPUCONV_DEVICE int warp_filter() { return Tile::warp_n() * Tile::kWarpN; }
-  GPUCONV_DEVICE int pixels() const { return kHalo ? p.gradient.slots : kPixels; }
-
-  GPUCONV_DEVICE char* gradient_rows(int index) const {
-    return dynamic_shared() + p.shared.patches + index * p.shared.patch_bytes;
-  }
-  GPUCONV_DEVICE char* input_rows(int index) const { return gradient_rows(index) + pixels() * Tile::kN * sizeof(T); }
-  // Two pairs of tables take turns, so that one is filled while the other may still be read.
-  GPUCONV_DEVICE SlotEntry* gradient_table(int index) const {
-    return reinterpret_cast<SlotEntry*>(dynamic_shared() + p.shared.tables) + index % 2u * (pixels() + p.input.slots);
-  }
-  GPUCONV_DEVICE SlotEntry* input_table(int index) const { return gradient_table(index) + pixels(); }
-
-  GPUCONV_DEVICE auto gradient_loader() const {
-    return PatchLoader<T, Tile::kThreads, Tile::kN / kPerRow<T>>{p.gradient, int(threadIdx.x), pixels()};
-  }
-  // Its threads are numbered from the block's middle, so that both tables are filled at once.
-  GPUCONV_DEVICE auto input_loader(const PixelTile& at) const {
-    const int thread = (threadIdx.x + Tile::kThreads / 2) % Tile::kThreads;
-    return PatchLoader<T, Tile::kThreads, kChannels / kPerRow<T>>{p.input, thread,
-                                                                  kHalo ? at.slots(p.grid, p.input) : kPixels};
-  }
 
   GPUCONV_DEVICE void locate() const {
-    if constexpr (kSource != Source::planes) {
-      const int index = kGathers ? present : ahead;
-      const PixelTile at = PixelTile::at(p.grid, index);
-      gradient_loader().locate(gradient_table(index), p.grid, at, 0, 0);
-      work.locate_input(input_loader(at), input_table(index), p, at);
-    }
+    if constexpr (kSource != Source::planes) loader.locate(tile);
   }
 
   GPUCONV_DEVICE void fetch() {
-    char *gradient = gradient_rows(ahead_stage), *input = input_rows(ahead_stage);
+    if constexpr (kGathers) return;
     if constexpr (kSource == Source::planes) {
-      copy_planes<T, Tile::kThreads, Tile::kN, kPixels, false>(gradient, p.grid, p.gradient, ahead * kPixels,
-                                                               work.group, work.first_filter);
-      copy_planes<T, Tile::kThreads, kChannels, kPixels, false>(input, p.grid, p.input, ahead * kPixels, work.group,
-                                                                work.first_channel);
+      copy_planes<T, Tile::kThreads, Tile::kN, kPixels, false>(loader.gradient_rows(ahead_stage), p.grid, p.gradient,
+                                                               tile * kPixels, work.group, work.first_filter);
+      copy_planes<T, Tile::kThreads, kChannels, kPixels, false>(loader.input_rows(ahead_stage), p.grid, p.input,
+                                                                tile * kPixels, work.group, work.first_channel);
     } else if constexpr (kSource == Source::copied) {
-      gradient_loader().copy(gradient, pixels() * kRowBytes, gradient_table(ahead), work.group, work.first_filter);
-      input_loader(PixelTile::at(p.grid, ahead))
-          .copy(input, kPixels * kRowBytes, input_table(ahead), work.group, work.first_channel);
+      loader.copy(tile, ahead_stage);
     }
-    ++ahead;
+    ++tile;
     ahead_stage = next_in_ring(ahead_stage, kStages);
   }
 
-  GPUCONV_DEVICE void gather() const {
-    gradient_loader().template gather<kGatherChunks>(gradient_rows(0), pixels() * kRowBytes, gradient_table(present),
-                                                     work.group, work.first_filter);
-    input_loader(tile).template gather<kGatherChunks>(input_rows(0), kPixels * kRowBytes, input_table(present),
-                                                      work.group, work.first_channel);
+  GPUCONV_DEVICE void gather() {
+    loader.template gather<kGatherChunks<T, Tile>>(tile++, 0);
     __syncthreads();  // Both operands are whole.
   }
 
-  GPUCONV_DEVICE int slices() const { return pixels() / kSliceDepth; }
+  GPUCONV_DEVICE int slices() const { return loader.pixels() / unsigned(kPixels / kSlices); }
 
   GPUCONV_DEVICE Chunk a(int slice, int i) const {
     if constexpr (kHalo) {
-      return halo.read(input_rows(stage), dynamic_shared(), p, tile, slice, i);
-    } else if constexpr (kSource == Source::planes) {
-      return read_along<Side::a>(input_rows(stage), warp_channel() + 16 * i, slice);
+      return loader.read_halo(halo, stage, slice, i);
     } else {
-      return read_down<Side::a, T>(input_rows(stage), kPixels * kRowBytes, warp_channel() + 16 * i, slice);
+      return read<Side::a>(loader.input_rows(stage), warp_channel() + 16 * i, slice);
     }
   }
 
   GPUCONV_DEVICE Chunk b(int slice, int j) const {
+    return read<Side::b>(loader.gradient_rows(stage), warp_filter() + 16 * j, slice);
+  }
+
+  template <Side kSide>
+  GPUCONV_DEVICE Chunk read(const char* rows, int first, int slice) const {
     if constexpr (kSource == Source::planes) {
-      return read_along<Side::b>(gradient_rows(stage), warp_filter() + 16 * j, slice);
+      return read_along<kSide>(rows, first, slice);
     } else {
-      return read_down<Side::b, T>(gradient_rows(stage), pixels() * kRowBytes, warp_filter() + 16 * j, slice);
+      return read_down<kSide, T>(rows, loader.block_bytes(), first, slice);
     }
   }
 
@@ -126,7 +90,6 @@ struct WgradFeed {
         for (int j = 0; j < kBiasFragments; ++j) bias.add(j, b(slice, first_bias_fragment() + j));
       }
     }
-    tile = PixelTile::at(p.grid, ++present);
     if (!kGathers) stage = next_in_ring(stage, kStages);
   }
 };

@@ -1,4 +1,4 @@
-// What one block of wgrad computes, how it reads a patch with a halo, and how it writes its sums.
+// What one block of wgrad computes, and how it writes its sums.
 //
 // The GEMM's rows are input channels at one or several taps, its columns are filters, and it sums over pixels.
 #pragma once
@@ -45,40 +45,9 @@ struct WgradWork {
             valid};
   }
 
-  template <class Loader>
-  GPUCONV_DEVICE void locate_input(const Loader& loader, SlotEntry* table, const IgemmWgradParams& p,
-                                   const PixelTile& tile) const {
-    loader.locate(table, p.grid, tile, group_r * p.rows.dilation - p.rows.padding,
-                  group_s * p.columns.dilation - p.columns.padding);
-  }
-
   // One block of those that read the same output gradients also sums them.
   GPUCONV_DEVICE bool sums_bias(const IgemmWgradParams& p) const {
     return p.bias_gradient && (first_channel | first_tap | group_r | group_s) == 0;
-  }
-};
-
-// Reads the fragments of A for 16 channels at kTaps taps, from a patch of a 16-bit type.
-template <int kTaps>
-struct HaloReader {
-  int offsets[kTaps];
-
-  GPUCONV_DEVICE HaloReader(const IgemmWgradParams& p, const WgradWork& work, int first_tap, int first_channel) {
-#pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      const WgradTap tap = work.tap(p, first_tap + i);
-      const int key = lane_id() + tap.slot_r * p.grid.tile_columns.value + tap.slot_s;
-      offsets[i] = (tap.slot_r * p.input.pitch.value + tap.slot_s) * kRowBytes +
-                   swizzle(transposed_chunk<Side::a>(first_channel), key);
-    }
-  }
-
-  // A pixel outside the tile has a zero gradient, but its slots may hold a neighbour's NaN: it reads a row of `zeros`.
-  GPUCONV_DEVICE Chunk read(const char* patch, const char* zeros, const IgemmWgradParams& p, const PixelTile& tile,
-                            int slice, int i) const {
-    const Pixel pixel = tile.pixel(p.grid, 16 * slice + transposed_row<Side::a>());
-    const char* slot = patch + tile.slot_of(p.input, pixel) * kRowBytes;
-    return load_matrices<true>(pixel.valid ? slot + offsets[i] : zeros + (offsets[i] & (kRowBytes - 1)));
   }
 };
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 from gpuconv.plan.cost import MEMORY_LATENCY, ceil_div, predict
 from gpuconv.plan.device import MAX_GRID, Device
@@ -10,20 +9,24 @@ from gpuconv.plan.epilogue import COMBINE, combine_seconds
 from gpuconv.plan.families.igemm.conv_gemm import ConvGemm, piece_bytes
 from gpuconv.plan.families.igemm.filters import PACK, filter_operand
 from gpuconv.plan.families.igemm.patches import Tiling
-from gpuconv.plan.families.igemm.tiles import L2_BYTES_PER_CYCLE, ROW_BYTES, STAGES, Tile
+from gpuconv.plan.families.igemm.tiles import L2_BYTES_PER_CYCLE, ROW_BYTES, STAGES, Stages, Tile, overlapped
 from gpuconv.plan.precision import MATHS
 from gpuconv.plan.types import Candidate, Family, Plan, Tier, Variant
 from gpuconv.shapes.conv import ConvProblem
 
 _SOURCES = ("copied", "gathered", "planes")
-_EVERY = tuple(MATHS)
+_FAST = ("float16", "bfloat16", "tf32")
 # tile, precisions, sources
 _ROWS = (
-    (Tile(2, 2, 4, 4, 2), ("float16", "bfloat16", "tf32"), _SOURCES),
+    (Tile(2, 2, 4, 4, 2), _FAST, _SOURCES),
     (Tile(4, 1, 4, 4, 2), ("float16", "bfloat16"), ("copied", "gathered")),
-    (Tile(2, 2, 4, 2, 3), _EVERY, _SOURCES),
-    (Tile(4, 1, 2, 2, 4), _EVERY, _SOURCES),
-    (Tile(2, 2, 2, 2, 4), _EVERY, _SOURCES),
+    (Tile(2, 2, 4, 2, 3), _FAST, _SOURCES),
+    (Tile(4, 1, 2, 2, 4), _FAST, _SOURCES),
+    (Tile(2, 2, 2, 2, 4), _FAST, _SOURCES),
+    # Split operands need more registers.
+    (Tile(2, 2, 4, 2, 2), ("float32",), _SOURCES),
+    (Tile(4, 1, 2, 2, 3), ("float32",), _SOURCES),
+    (Tile(2, 2, 2, 2, 3), ("float32",), _SOURCES),
 )
 VARIANTS: dict[tuple[str, str], dict[Tile, Variant]] = {(p, source): {} for p in MATHS for source in _SOURCES}
 for _tile, _precisions, _sources in _ROWS:
@@ -34,16 +37,6 @@ for _tile, _precisions, _sources in _ROWS:
                 f"igemm_conv<{MATHS[_precision]}, {_tile.cpp}, Source::{_source}>", "IgemmConvParams",
                 _tile.threads, _tile.min_blocks,
             )  # fmt: skip
-
-
-class Stages(NamedTuple):
-    """`StageLayout`, and the block's size."""
-
-    patches: int
-    patch_bytes: int
-    patch_buffers: int
-    tables: int
-    total: int
 
 
 def _stages(gemm: ConvGemm, tile: Tile, tiling: Tiling, channel_blocks: int) -> Stages:
@@ -61,12 +54,9 @@ def _stages(gemm: ConvGemm, tile: Tile, tiling: Tiling, channel_blocks: int) -> 
 
 def _plan(gemm: ConvGemm, tile: Tile, variant: Variant, tiling: Tiling, splits: int) -> Plan:
     filter = filter_operand(gemm.problem)
-    layout = _stages(gemm, tile, tiling, ceil_div(gemm.channel_blocks, splits))._asdict()
-    total = layout.pop("total")
-    params = gemm.params(tiling, filter, tile.n, splits)
-    return gemm.plan(
-        filter, variant.launch(gemm.blocks(tiling, tile.n) * splits, total, shared=layout, **params), splits
-    )
+    stages = _stages(gemm, tile, tiling, ceil_div(gemm.channel_blocks, splits))
+    blocks, params = gemm.blocks(tiling, tile.n) * splits, gemm.params(tiling, filter, tile.n, splits)
+    return gemm.plan(filter, variant.launch(blocks, stages.total, shared=stages.params(), **params), splits)
 
 
 def _splits_and_seconds(gemm: ConvGemm, tile: Tile, tiling: Tiling, device: Device) -> Iterator[tuple[int, float]]:
@@ -77,7 +67,7 @@ def _splits_and_seconds(gemm: ConvGemm, tile: Tile, tiling: Tiling, device: Devi
     # Cycles per row's worth of channels.
     multiplying = gemm.taps * gemm.slices / depth * tile.slice_cycles(gemm.precision, device)
     loading = gemm.load_cycles(tiling) + gemm.taps * tile.n * ROW_BYTES / L2_BYTES_PER_CYCLE
-    busy = max(multiplying, loading) + 0.2 * min(multiplying, loading)
+    busy = overlapped(multiplying, loading)
     waiting = gemm.taps * max(150, MEMORY_LATENCY / (STAGES - 1) - busy / gemm.taps)
     if gemm.input.source == "gathered":
         waiting += tiling.patches * ceil_div(tiling.slots, tile.threads) * MEMORY_LATENCY

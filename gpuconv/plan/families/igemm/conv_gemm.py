@@ -26,7 +26,7 @@ from gpuconv.shapes.conv import ConvProblem
 
 def piece_bytes(pixels: int, channels: int) -> int:
     """`Piece::kBytes` of store.cuh."""
-    return 4 * pixels * (channels + 8) + 8 * (pixels + channels)
+    return 4 * (pixels * channels + max(8 * pixels, 4 * channels)) + 8 * (pixels + channels)
 
 
 class ConvGemm:

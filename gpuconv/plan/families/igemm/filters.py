@@ -8,13 +8,23 @@ from gpuconv.shapes.conv import ConvProblem
 from gpuconv.shapes.view import WIDEST_ACCESS, View, dense
 
 _THREADS = 256
+
+
+def _packer(name: str, family: str, element: str, packing: str) -> Variant:
+    function = f"pack_filter<{element}, Packing::{packing}>"
+    return Variant(name, family, "igemm/filter.cuh", function, "PackFilterParams", _THREADS)
+
+
+# by element size
 PACK = {
-    itemsize: Variant(
-        f"pack_filter_{8 * itemsize}bit", "igemm", "igemm/filter.cuh", f"pack_filter<{element}>", "PackFilterParams",
-        _THREADS,
-    )
-    for itemsize, element in ((2, "unsigned short"), (4, "unsigned"))
-}  # fmt: skip
+    2: _packer("pack_filter_16bit", "igemm", "unsigned short", "copy"),
+    4: _packer("pack_filter_32bit", "igemm", "unsigned", "copy"),
+}
+# by precision, for wgmma
+PREPARE = {
+    "tf32": _packer("round_filter", "igemm", "unsigned", "round"),
+    "float32": _packer("split_filter", "igemm", "unsigned", "split"),
+}
 
 
 class Filter(NamedTuple):
@@ -45,11 +55,12 @@ def _as_gemm_operand(problem: ConvProblem) -> View:
     return view.permute(0, 4, 2, 3, 1) if problem.pass_ == "dgrad" else view
 
 
-def filter_operand(problem: ConvProblem) -> Filter:
+def filter_operand(problem: ConvProblem, packer: Variant | None = None) -> Filter:
+    """`packer` forces a repacking launch of that kernel. A split filter has its low parts as further groups."""
     source = _as_gemm_operand(problem)
     chunk = WIDEST_ACCESS // source.itemsize
     begin, end = source.extent
-    if source.vector(4) == chunk and end - begin < 2**31:
+    if packer is None and source.vector(4) == chunk and end - begin < 2**31:
         return Filter("w", source)
     channels = source.shape[4]
     target = dense((*source.shape[:4], round_up(channels, chunk)), source.dtype)
@@ -64,7 +75,7 @@ def filter_operand(problem: ConvProblem) -> Filter:
     ]
     dimensions.sort(key=lambda dimension: abs(dimension["source_stride"]))
     chunks = target.numel // chunk
-    launch = PACK[source.itemsize].launch(
+    launch = (packer or PACK[source.itemsize]).launch(
         ceil_div(chunks, _THREADS),
         source="w",
         target="packed_filter",
@@ -73,4 +84,6 @@ def filter_operand(problem: ConvProblem) -> Filter:
         channels=channels,
         **dict(zip(("first", "second", "third", "fourth", "fifth"), dimensions, strict=True)),
     )
+    if packer == PREPARE["float32"]:
+        target = dense((2 * problem.groups, *target.shape[1:]), target.dtype)
     return Filter("packed_filter", target, (launch,))

@@ -6,8 +6,27 @@ from gpuconv.plan.device import REGISTERS_PER_SM, Device
 
 ROW_BYTES = 128
 SLICE_BYTES = 32  # the depth of one tensor-core product
+SWIZZLE_BYTES = 8 * ROW_BYTES  # its period
 STAGES = 3
 L2_BYTES_PER_CYCLE = 32  # per SM
+
+
+class Stages(NamedTuple):
+    """`StageLayout` in params.h, and the size of all the block's shared memory."""
+
+    patches: int
+    patch_bytes: int
+    patch_buffers: int
+    tables: int
+    total: int
+
+    def params(self) -> dict[str, int]:
+        return dict(zip(self._fields[:-1], self, strict=False))
+
+
+def overlapped(multiplying: float, loading: float) -> float:
+    """Cycles for both at once. They share the warp schedulers and the shared memory, so the shorter is not free."""
+    return max(multiplying, loading) + 0.35 * min(multiplying, loading)
 
 
 class Tile(NamedTuple):

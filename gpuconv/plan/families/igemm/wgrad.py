@@ -5,11 +5,10 @@ from functools import partial
 
 from gpuconv.plan.cost import MEMORY_LATENCY, round_up
 from gpuconv.plan.device import Device
-from gpuconv.plan.families.igemm.patches import Tiling
-from gpuconv.plan.families.igemm.tiles import ROW_BYTES, SLICE_BYTES, STAGES, Tile
+from gpuconv.plan.families.igemm.tiles import SLICE_BYTES, STAGES, Tile, overlapped
 from gpuconv.plan.families.igemm.wgrad_gemm import Block, WgradGemm
 from gpuconv.plan.precision import MATHS
-from gpuconv.plan.types import Candidate, Family, Plan, Tier, Variant
+from gpuconv.plan.types import Candidate, Family, Tier, Variant
 from gpuconv.shapes.conv import ConvProblem
 
 _SOURCES = ("copied", "gathered", "planes")
@@ -39,20 +38,8 @@ for _tile, _precisions, _sources in _ROWS:
             )  # fmt: skip
 
 
-def _stages(gemm: WgradGemm, block: Block, tiling: Tiling, pixels: int) -> tuple[dict[str, int], int]:
-    """`StageLayout`, and the block's size."""
-    slots, source = max(tiling.slots, pixels), gemm.input.source
-    stage = (pixels * block.filters + slots * block.channels) * gemm.input.view.itemsize
-    buffers = 1 if source == "gathered" else STAGES
-    tables = ROW_BYTES + buffers * stage
-    layout = {"patches": ROW_BYTES, "patch_bytes": stage, "patch_buffers": buffers, "tables": tables}
-    return layout, tables + (0 if source == "planes" else 2 * 8 * (pixels + slots))
-
-
-def _plan(gemm: WgradGemm, block: Block, variant: Variant, tiling: Tiling, pixels: int, splits: int) -> Plan:
-    layout, total = _stages(gemm, block, tiling, pixels)
-    params = gemm.params(tiling, block, pixels, splits)
-    return gemm.plan(variant.launch(gemm.blocks(tiling, block) * splits, total, shared=layout, **params), splits)
+def _buffers(gemm: WgradGemm) -> int:
+    return 1 if gemm.input.source == "gathered" else STAGES
 
 
 def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
@@ -70,14 +57,15 @@ def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
             tiling = gemm.tiling(pixels, block, slices * slice_cycles)
             if block.taps > 1:
                 pixels = round_up(tiling.tile_rows * tiling.tile_columns, slice_pixels)
-            shared_bytes = _stages(gemm, block, tiling, pixels)[1]
+            shared_bytes = gemm.stages(tiling, block, pixels, _buffers(gemm)).total
             if shared_bytes > device.shared_per_block:
                 continue
             multiplying, loading = pixels // slice_pixels * slice_cycles, gemm.load_cycles(tiling, block)
-            busy = max(multiplying, loading) + 0.2 * min(multiplying, loading)
+            busy = overlapped(multiplying, loading)
             waiting = 2 * MEMORY_LATENCY if gemm.input.source == "gathered" else max(250, MEMORY_LATENCY / 2 - busy)
             seconds, splits = gemm.best_split(tiling, block, device, tile.resident(device, shared_bytes), busy, waiting)
-            yield Candidate(variant, seconds, partial(_plan, gemm, block, variant, tiling, pixels, splits))
+            build = partial(gemm.plan, variant, tiling, block, pixels, _buffers(gemm), splits)
+            yield Candidate(variant, seconds, build)
             break
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gpuconv.plan.cost import ceil_div, predict
+from gpuconv.plan.cost import ceil_div, predict, round_up
 from gpuconv.plan.device import Device
 from gpuconv.plan.epilogue import TUNED_DTYPES, WORKSPACE_BYTES, combine, combine_seconds
 from gpuconv.plan.families.igemm.patches import (
@@ -15,9 +15,10 @@ from gpuconv.plan.families.igemm.patches import (
     tilings,
     with_flat_planes,
 )
+from gpuconv.plan.families.igemm.tiles import SWIZZLE_BYTES, Stages
 from gpuconv.plan.precision import precision
 from gpuconv.plan.structs import Pointer, tensor_ref
-from gpuconv.plan.types import Launch, Plan
+from gpuconv.plan.types import Plan, Variant
 from gpuconv.shapes.conv import ConvProblem
 from gpuconv.shapes.view import dense
 
@@ -98,13 +99,17 @@ class WgradGemm:
                 device, blocks=blocks * splits, resident=resident, traffic=self.traffic,
                 busy=steps * busy + storing, waiting=(steps + 4) * waiting,
             )  # fmt: skip
-            options.append(
-                (seconds + (combine_seconds(device, splits, self.split_stride) if splits > 1 else 0), splits)
-            )
+            options.append((seconds + combine_seconds(device, splits, self.split_stride) * (splits > 1), splits))
         return min(options)
 
-    def params(self, tiling: Tiling, block: Block, pixels: int, splits: int) -> dict[str, Any]:
-        """`IgemmWgradParams`, but for the layout of shared memory. `pixels` is the depth of a step."""
+    def stages(self, tiling: Tiling, block: Block, pixels: int, buffers: int) -> Stages:
+        """As wgrad_loader.cuh lays them out. `pixels` is the depth of a step."""
+        slots = max(tiling.slots, pixels)
+        stage = round_up((pixels * block.filters + slots * block.channels) * self.input.view.itemsize, SWIZZLE_BYTES)
+        tables = SWIZZLE_BYTES + buffers * stage
+        return Stages(SWIZZLE_BYTES, stage, buffers, tables, tables + 2 * 8 * (pixels + slots) + 4 * buffers * pixels)
+
+    def _params(self, tiling: Tiling, block: Block, pixels: int, splits: int) -> dict[str, Any]:
         problem, w = self.problem, self.problem.w
         unit = {"step": 1, "taps": 1, "period": 1}
         plain = tiling._replace(rows=tiling.rows._replace(**unit), columns=tiling.columns._replace(**unit))
@@ -126,7 +131,9 @@ class WgradGemm:
             **self._counts(tiling, block),
         }
 
-    def plan(self, launch: Launch, splits: int) -> Plan:
+    def plan(self, variant: Variant, tiling: Tiling, block: Block, pixels: int, buffers: int, splits: int) -> Plan:
+        stages, params = self.stages(tiling, block, pixels, buffers), self._params(tiling, block, pixels, splits)
+        launch = variant.launch(self.blocks(tiling, block) * splits, stages.total, shared=stages.params(), **params)
         if splits == 1:
             return Plan((launch,))
         w, bias, stride = self.problem.w, self.problem.bias, self.split_stride

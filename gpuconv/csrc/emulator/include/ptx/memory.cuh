@@ -8,6 +8,8 @@ namespace gpuconv {
 using emulator::commit_copies;
 using emulator::dynamic_shared;
 
+inline unsigned shared_address(const void* pointer) { return static_cast<const char*>(pointer) - dynamic_shared(); }
+
 template <class V>
 V load_global(const void* source, bool active = true, emulator::Site site = {}) {
   V value;
