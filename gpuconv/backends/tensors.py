@@ -87,8 +87,11 @@ def _prepare(
     return Call(plan, outputs, launch)
 
 
-def run(describe: Describe, tensors: Sequence[Tensor | None], options: tuple[Any, ...]) -> list[Tensor | None]:
-    """`describe` takes the tensors' views, then the options, which must be hashable. The first tensor is never None."""
+def run(describe: Describe, tensors: Sequence[Tensor | None], options: tuple[Any, ...]) -> Any:
+    """The output, or a tuple of several. The first tensor is never None.
+
+    `describe` takes the tensors' views, then the options, which must be hashable.
+    """
     first: Any = tensors[0]
     addresses, signatures = [], []  # type: list[int], list[Signature | None]
     for tensor in tensors:
@@ -117,4 +120,4 @@ def run(describe: Describe, tensors: Sequence[Tensor | None], options: tuple[Any
     launch(torch._C._cuda_getCurrentRawStream(first.get_device()) if on_gpu else 0, *addresses)
     if tracing.recorders:
         tracing.record(plan)
-    return outputs
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

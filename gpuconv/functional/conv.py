@@ -35,12 +35,13 @@ def _channels_last(x: Tensor, weight: Tensor) -> bool:
     return ops.is_nhwc(x) or ops.is_nhwc(weight)
 
 
-def _torch_conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...], mode: str) -> Tensor:
-    if mode == "zeros":
+def torch_conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any, padding_mode: str) -> Tensor:
+    """`conv2d` on PyTorch's own ops. `options` are the stride, padding, dilation and groups."""
+    if padding_mode == "zeros":
         return F.conv2d(input, weight, bias, *options)
-    shapes.require_padding_mode(mode)
+    shapes.require_padding_mode(padding_mode)
     stride, (top, bottom, left, right), dilation, groups = shapes.conv_geometry(weight.shape[2:], *options)
-    return F.conv2d(F.pad(input, (left, right, top, bottom), mode), weight, bias, stride, 0, dilation, groups)
+    return F.conv2d(F.pad(input, (left, right, top, bottom), padding_mode), weight, bias, stride, 0, dilation, groups)
 
 
 def convolve(
@@ -57,14 +58,16 @@ def convolve(
 ) -> Tensor:
     """Every forward convolution. `options` are the stride, padding, dilation and groups as the user gave them.
 
-    `pool` appends 2x2 max pooling, for inference. `channels_last` overrides the output's format on our kernels.
+    `pool` appends 2x2 max pooling, for inference. `channels_last` overrides the output's format.
     """
     if not is_ours("conv2d", input):
-        y = _torch_conv2d(input, weight, bias, options, padding_mode)
+        y = torch_conv2d(input, weight, bias, *options, padding_mode=padding_mode)
         y = activations.activate(y if residual is None else y + residual, activation, negative_slope)
-        return F.max_pool2d(y, 2) if pool else y
+        y = F.max_pool2d(y, 2) if pool else y
+        return y if channels_last is None or y.dim() != 4 else ops.in_format(y, channels_last)
     x, weight, bias = _operands("conv2d", input, weight, bias)
-    geometry = shapes.conv_geometry(weight.shape[2:], *options)
+    # Only padding='same' needs the filter's size.
+    geometry = shapes.conv_geometry(ops.shape_of(weight)[2:] if isinstance(options[1], str) else (), *options)
     if geometry[3] != 1 or residual is not None:
         if channels_last is None:
             channels_last = _channels_last(x, weight)
@@ -156,9 +159,9 @@ def conv_transpose2d(
         return F.conv_transpose2d(*arguments)
     y, weight, bias = _operands("conv_transpose2d", input, weight, bias)
     geometry = shapes.transposed_geometry(stride, padding, output_padding, dilation, groups)
-    size, channels_last = shapes.transposed_size(y.shape[2:], weight.shape[2:], geometry), None
+    channels_last = None
     if geometry[3] != 1:
         channels_last = _channels_last(y, weight)
         y = ops.for_groups(y, geometry[3], channels_last)
-    x: Tensor = ops.dgrad(y, weight, bias, size, *geometry, channels_last)
+    x: Tensor = ops.dgrad(y, weight, bias, None, *geometry, channels_last)
     return x if input.dim() == 4 else x.squeeze(0)

@@ -7,19 +7,37 @@ import torch
 from torch import Tensor
 
 from gpuconv.ops import activations
+from gpuconv.ops.batching import AsGroups
 from gpuconv.ops.operator import Operator
 from gpuconv.shapes import conv as shapes
-from gpuconv.shapes.view import is_channels_last
+from gpuconv.shapes.view import View, is_channels_last
 
 _GEOMETRY = "int[2] stride, SymInt[4] padding, int[2] dilation, int groups"
 
 
+def shape_of(tensor: Tensor) -> torch.Size:
+    """Sizes to branch on. Under `torch.jit.trace`, `tensor.shape` holds tensors, and each comparison of them warns."""
+    if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return tensor.shape
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return tensor.shape
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 def is_nhwc(tensor: Tensor) -> bool:
-    return is_channels_last(tensor.shape, tensor.stride())
+    strides = tensor.stride()
+    return len(strides) == 4 and strides[1] <= strides[3] and is_channels_last(shape_of(tensor), strides)
 
 
 def in_format(tensor: Tensor, channels_last: bool) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    if not channels_last:
+        return tensor.contiguous()
+    if torch._C._are_functorch_transforms_active():  # vmap takes no memory format
+        return tensor.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    return tensor.contiguous(memory_format=torch.channels_last)
 
 
 def for_groups(tensor: Tensor, groups: int, channels_last: bool) -> Tensor:
@@ -105,6 +123,14 @@ def _fprop_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return dx, dw, dbias if needs_bias else None, gradient if needs_residual else None
 
 
+def _describe_dgrad(y: View, w: View, bias: View | None, size: Any, *options: Any) -> shapes.ConvProblem:
+    """A transposed convolution leaves its size to the geometry, so that `torch.jit.trace` does not fix it."""
+    if size is None:
+        shapes.require_ranks("conv_transpose2d", y.shape, w.shape)
+        size = shapes.transposed_size(y.shape[-2:], w.shape[2:], _geometry(options))
+    return shapes.dgrad(y, w, bias, size, *options)
+
+
 def _setup_dgrad(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     y, w = inputs[:2]
     ctx.geometry, ctx.channels_last = _geometry(inputs[4:]), is_nhwc(output)
@@ -144,13 +170,15 @@ fprop = Operator(
     shapes.fprop,
     _setup_fprop,
     _fprop_backward,
+    AsGroups(channel_axes=(1, 0, 0, 1), output_axis=1, groups=7),
 )
 dgrad = Operator(
-    f"conv2d_dgrad(Tensor gradient, Tensor weight, Tensor? bias, SymInt[2] size, {_GEOMETRY}, bool? channels_last) "
+    f"conv2d_dgrad(Tensor gradient, Tensor weight, Tensor? bias, SymInt[2]? size, {_GEOMETRY}, bool? channels_last) "
     "-> Tensor",
-    shapes.dgrad,
+    _describe_dgrad,
     _setup_dgrad,
     _dgrad_backward,
+    AsGroups(channel_axes=(1, 0, 0), output_axis=1, groups=7),
 )
 wgrad = Operator(
     f"conv2d_wgrad(Tensor input, Tensor gradient, SymInt[2] kernel, {_GEOMETRY}, str padding_mode, bool bias, "
@@ -158,4 +186,7 @@ wgrad = Operator(
     shapes.wgrad,
     _setup_wgrad,
     _wgrad_backward,
+    AsGroups(channel_axes=(1, 1), output_axis=0, groups=6),
 )
+for _operator in (fprop, dgrad, wgrad):
+    _operator.count_flops()

@@ -1,14 +1,21 @@
 """One op, from one describing function and one backward formula, with an entry for each way that PyTorch runs code."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active as _transforms_active
+from torch._C import _has_storage, _is_tracing
+from torch._C import _len_torch_dispatch_stack as _dispatch_modes
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import register_flop_formula
 
-from gpuconv.backends import tensors
-from gpuconv.backends.tensors import Describe, require_one_device, view_of
+from gpuconv.backends.tensors import Describe, require_one_device, run, view_of
+from gpuconv.ops import batching
 
 _library = torch.library.Library("gpuconv", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -16,6 +23,11 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def _hashable(options: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(tuple(option) if isinstance(option, list) else option for option in options)
+
+
+def _function(name: str, **methods: Callable[..., Any]) -> Any:
+    namespace = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), namespace)
 
 
 class Operator:
@@ -31,76 +43,85 @@ class Operator:
         describe: Describe,
         setup: Callable[..., None],
         backward: Callable[..., Sequence[Tensor | None]],
+        batch_rule: batching.Rule = batching.as_images,
     ) -> None:
-        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
         self.op = getattr(torch.ops.gpuconv, name).default
-        self.describe = describe
+        self.describe, self._setup, self._backward, self._batch_rule = describe, setup, backward, batch_rule
         arguments = self.op._schema.arguments
         self.tensor_count = sum("Tensor" in str(argument.type) for argument in arguments)
-        no_gradients = (None,) * (len(arguments) - self.tensor_count)
-
-        def full_backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-            return (*backward(ctx, *gradients), *no_gradients)
-
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            output = self._run(inputs)
-            setup(ctx, inputs, output)
-            return output
+        self._no_gradients = (None,) * (len(arguments) - self.tensor_count)
 
         for key in ("CPU", "CUDA"):
             _library.impl(name, self._kernel, key)
         torch.library.register_fake(self.op, self._fake, lib=_library)
-        torch.library.register_autograd(self.op, full_backward, setup_context=setup, lib=_library)
-        title = name.title().replace("_", "")
-        plain = {"forward": staticmethod(forward), "backward": staticmethod(full_backward)}
-        self._function: Any = type(title, (torch.autograd.Function,), plain)
-        # torch.func needs `setup_context`, which makes `apply` several times dearer; so it has a Function of its own.
-        transformable = {
-            **plain,
-            "forward": staticmethod(lambda *inputs: self.op(*inputs)),
-            "setup_context": staticmethod(setup),
-            "generate_vmap_rule": True,
-        }
-        self._transformable: Any = type(title, (torch.autograd.Function,), transformable)
+        torch.library.register_autograd(self.op, self._gradients, setup_context=setup, lib=_library)
+        torch.library.register_vmap(self.op, partial(self._vmap, self.op), lib=_library)
 
-    def _run(self, inputs: Sequence[Any]) -> Any:
-        count = self.tensor_count
-        outputs = tensors.run(self.describe, inputs[:count], tuple(inputs[count:]))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        plain = _function(name, forward=self._forward, backward=self._gradients)
+        # The Python half of `Function.apply` only serves torch.func, which never reaches this Function.
+        self._apply = super(torch.autograd.Function, plain).apply  # type: ignore[misc]
+        # torch.func needs `setup_context`, which makes `apply` several times dearer; so it has a Function of its own.
+        self._transformable = _function(
+            name, forward=lambda *inputs: self.op(*inputs), setup_context=setup, backward=self._gradients,
+            vmap=partial(self._vmap, self._transform),
+        )  # fmt: skip
+
+    def count_flops(self) -> None:
+        """Let `FlopCounterMode` count the op, by its problem's `flops`."""
+        register_flop_formula(self.op.overloadpacket, get_raw=True)(
+            lambda *inputs, out_val=None: self._problem(inputs).flops
+        )
+
+    def _problem(self, inputs: Sequence[Any]) -> Any:
+        views = [None if tensor is None else view_of(tensor) for tensor in inputs[: self.tensor_count]]
+        return self.describe(*views, *_hashable(inputs[self.tensor_count :]))
 
     def _kernel(self, *inputs: Any) -> Any:
-        output = self._run(_hashable(inputs))
+        output = run(self.describe, inputs[: self.tensor_count], _hashable(inputs[self.tensor_count :]))
         if isinstance(output, Tensor):
             return output
         return tuple(inputs[0].new_empty(0) if tensor is None else tensor for tensor in output)
 
     def _fake(self, *inputs: Any) -> Any:
-        given, first = inputs[: self.tensor_count], inputs[0]
-        require_one_device([tensor.device for tensor in given if tensor is not None])
-        views = [None if tensor is None else view_of(tensor) for tensor in given]
+        require_one_device([tensor.device for tensor in inputs[: self.tensor_count] if tensor is not None])
         outputs = [
-            first.new_empty(0)
+            inputs[0].new_empty(0)
             if view is None
-            else first.new_empty_strided(view.shape, view.strides, dtype=getattr(torch, view.dtype))
-            for view in self.describe(*views, *_hashable(inputs[self.tensor_count :])).outputs.values()
+            else inputs[0].new_empty_strided(view.shape, view.strides, dtype=getattr(torch, view.dtype))
+            for view in self._problem(inputs).outputs.values()
         ]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def _forward(self, ctx: Any, *inputs: Any) -> Any:
+        output = run(self.describe, inputs[: self.tensor_count], inputs[self.tensor_count :])
+        self._setup(ctx, inputs, output)
+        return output
+
+    def _gradients(self, ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return (*self._backward(ctx, *gradients), *self._no_gradients)
+
+    def _vmap(self, call: Callable[..., Any], info: Any, batch_axes: Sequence[Any], *inputs: Any) -> tuple[Any, int]:
+        return self._batch_rule(call, info.batch_size, batch_axes, inputs), 0
+
+    def _transform(self, *inputs: Any) -> Any:
+        return self._transformable.apply(*inputs)
+
     def __call__(self, *inputs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self.op(*inputs)
         # The registered op would give forward-mode AD silent zeros; the Function raises.
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            return self._transformable.apply(*inputs)
-        if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        if _transforms_active() or forward_ad._current_level >= 0:
+            return self._transform(*inputs)
+        if is_compiling() or _dispatch_modes():
             return self.op(*inputs)
-        differentiate = False
-        for tensor in inputs[: self.tensor_count]:
+        if _is_tracing():  # torch.jit.trace gives sizes as tensors, and can record only ints.
+            return self.op(*inputs[: self.tensor_count], *tree_map_only(Tensor, int, inputs[self.tensor_count :]))
+        tensors, differentiate = inputs[: self.tensor_count], False
+        for tensor in tensors:
             if tensor is not None:
                 # The dispatcher resolves subclasses, batched gradients and lazily negated views.
-                if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor) or tensor.is_neg():
+                if type(tensor) not in _PLAIN_TYPES or not _has_storage(tensor) or tensor.is_neg():
                     return self.op(*inputs)
                 differentiate = differentiate or tensor.requires_grad
         if differentiate and torch.is_grad_enabled():
-            return self._function.apply(*inputs)
-        return self._run(inputs)
+            return self._apply(*inputs)
+        return run(self.describe, tensors, inputs[self.tensor_count :])
