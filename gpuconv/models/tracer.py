@@ -1,0 +1,185 @@
+"""Symbolic tracing that either keeps a module's meaning or gives up on it.
+
+Plain `torch.fx` silently drops type checks, `+=`, stored state and autocast blocks. Here a module that has any of them,
+or that fx cannot trace at all, stays one opaque call in its parent's graph.
+"""
+
+import builtins
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from gpuconv.models import effects
+
+_IDENTITIES_IN_EVAL = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_CONTAINERS = (list, dict, set)
+
+
+class UntraceableError(Exception):
+    """A graph would not do what the module does."""
+
+
+class _InPlaceOperators:
+    """Filled in below, with one method for each."""
+
+
+def _recorder(name: str) -> Callable[..., Any]:
+    return lambda *operands: effects.in_place(name, *operands)
+
+
+for _name in effects.IN_PLACE_OPERATORS:
+    setattr(_InPlaceOperators, f"__{_name}__", _recorder(_name))
+
+
+class _Proxy(_InPlaceOperators, fx.Proxy):
+    def __getattr__(self, name: str) -> "_Attribute":
+        return _Attribute(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("tracer", "node"):
+            raise UntraceableError(f"it sets a tensor's {name}")
+        super().__setattr__(name, value)
+
+
+class _Attribute(_InPlaceOperators, fx.proxy.Attribute):
+    pass
+
+
+def _refusing_proxies(question: Callable[..., bool]) -> Callable[..., bool]:
+    """`isinstance` or `hasattr`, whose answer for a proxy is not that for the value. PyTorch itself may still ask."""
+
+    def ask(value: Any, about: Any, /) -> bool:
+        if type(value) in (_Proxy, _Attribute) and about is not fx.Proxy:
+            asker = sys._getframe(1).f_globals.get("__name__", "")
+            if not asker.startswith(("torch.", "gpuconv.")):
+                raise UntraceableError(f"it calls {question.__name__} on a traced value")
+        return question(value, about)
+
+    return ask
+
+
+def _refuse_state(module: nn.Module, name: str, value: Any) -> None:
+    raise UntraceableError(f"it sets {name}")
+
+
+@contextmanager
+def _containers_unchanged(module: nn.Module) -> Iterator[None]:
+    """Undo, and refuse, a change to a list, dict or set that the module holds."""
+
+    def contents(container: Any) -> list[int]:
+        return [id(item) for item in (container.values() if isinstance(container, dict) else container)]
+
+    before = [(value, copy.copy(value)) for value in vars(module).values() if isinstance(value, _CONTAINERS)]
+    try:
+        yield
+    finally:
+        changed: list[tuple[Any, Any]] = [pair for pair in before if contents(pair[0]) != contents(pair[1])]
+        for container, saved in changed:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(saved)
+        if changed:
+            raise UntraceableError("it keeps state between calls")
+
+
+def _contexts() -> tuple[Any, ...]:
+    """What `with` blocks change."""
+    torch.autocast_increment_nesting()
+    cudnn = torch.backends.cudnn
+    return torch.autocast_decrement_nesting(), torch.is_grad_enabled(), cudnn.enabled, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+
+
+def is_sealed(module: nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def required_arguments(module: nn.Module) -> list[str]:
+    """The arguments that a graph takes. It is traced with the others at their defaults."""
+    _, *parameters = inspect.signature(type(module).forward).parameters.values()
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return [p.name for p in parameters if p.kind in positional and p.default is p.empty]
+
+
+class Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def __init__(self, opaque: set[nn.Module]) -> None:
+        super().__init__()
+        self.constants: set[fx.Node] = set()  # values that depend on parameters and buffers alone
+        self.opaque = set(opaque)
+
+    def trace_module(self, module: nn.Module) -> fx.Graph:
+        with (
+            torch.no_grad(),
+            _containers_unchanged(module),
+            patch.object(nn.Module, "__setattr__", _refuse_state),
+            patch.multiple(builtins, isinstance=_refusing_proxies(isinstance), hasattr=_refusing_proxies(hasattr)),
+        ):
+            self._contexts = _contexts()
+            return self.trace(module)
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+        names = required_arguments(self.root)
+        return root_fn, [self.root, *(self.create_proxy("placeholder", name, (), {}) for name in names)]
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
+        return super().getattr(attr, attr_val, {})  # A cached proxy's node may have been rolled back.
+
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, Tensor) and not isinstance(a, nn.Parameter):
+            raise UntraceableError("a tensor that it makes would become a constant")
+        if isinstance(a, dict) and type(a) not in (dict, fx.immutable_collections.immutable_dict):
+            raise UntraceableError(f"a {type(a).__name__} would become a plain dict")
+        return super().create_arg(a)
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(*args, **kwargs)
+        if _contexts() != self._contexts:
+            raise UntraceableError("it switches autocast, gradients or cuDNN's settings")
+        if isinstance(written := effects.mutated(node), fx.Node) and written in self.constants:
+            raise UntraceableError("it may overwrite a parameter or buffer")
+        if self._is_constant(node):
+            self.constants.add(node)
+        return node
+
+    def _is_constant(self, node: fx.Node) -> bool:
+        if node.op == "call_module":
+            return isinstance(self.root.get_submodule(str(node.target)), ParametrizationList)
+        if node.op in ("call_function", "call_method"):
+            return self.constants.issuperset(node.all_input_nodes) and not effects.is_random(node)
+        return node.op == "get_attr"
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if is_sealed(m) or m in self.opaque:
+            return True
+        # A parametrised layer's class claims to be from torch.nn, whatever it derives from.
+        cls = nn.utils.parametrize.type_before_parametrizations(m)
+        return cls.__module__.startswith(("torch.nn", "torch.ao.nn")) and not isinstance(m, nn.Sequential)
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if type(m) in _IDENTITIES_IN_EVAL and len(args) == 1 and not is_sealed(m):
+            return args[0]
+        path = self.path_of_module(m)
+        if not self.is_leaf_module(m, path):
+            count = len(self.graph.nodes)
+            try:
+                with _containers_unchanged(m):
+                    return forward(*args, **kwargs)
+            except Exception:  # Tracing runs the user's code on proxies, which can fail in any way.
+                self.opaque.add(m)
+                for node in reversed(list(self.graph.nodes)[count:]):
+                    self.graph.erase_node(node)
+        if any(isinstance(value, _CONTAINERS) for value in (*args, *kwargs.values())):
+            raise UntraceableError(f"{path} may change a container that it is given")
+        return self.create_proxy("call_module", path, args, kwargs)
