@@ -1,0 +1,167 @@
+// fprop and dgrad for layers whose filters are few enough to stay in shared memory.
+//
+// A block stages its slice of the filter once, then streams tiles of pixels past it. A tile lies in shared memory as
+// cells, with its halo, and ldmatrix reads every tap straight from there. A warp takes 64 pixels by 32 filters at a
+// time. `Layer` says how cells are loaded and how sums are stored.
+#pragma once
+
+#include "common/tensor_math.cuh"
+#include "grouped/redo.cuh"
+
+namespace gpuconv {
+
+// [16-pixel tile][8-filter tile][fragment]
+using TaskSums = float[4][4][4];
+
+// The shared-memory addresses that one lane gives to ldmatrix.
+struct TaskOperands {
+  const char* windows[4];
+  const char* filter;  // The strip's first row.
+};
+
+// Adds one bundle's products to filter tiles kFirst to kFirst + kTiles.
+template <class Math, int kFirst, int kTiles>
+GPUCONV_DEVICE void multiply_bundle(const TiledForwardParams& p, const TaskOperands& operands, TaskSums& sums) {
+  const int lane = threadIdx.x % kWarpSize, bundle = kFirst / kTiles * p.filter.chunks.value * p.source.chunk_pitch;
+  const int* terms = reinterpret_cast<const int*>(dynamic_shared() + p.terms_offset) + lane / 16;
+  const char* filter = operands.filter + 8 * kFirst * p.filter_pitch +
+                       (kTiles == 1 ? lane / 4 * p.filter_pitch + lane % 4 * 4
+                                    : (lane % 8 + lane / 16 * 8) * p.filter_pitch + lane / 8 % 2 * kCellBytes);
+  int offset = load_shared<int>(terms);
+#pragma unroll 1
+  for (int term = 0; term < p.padded_terms.value; term += 2, filter += 2 * kCellBytes) {
+    typename Math::Fragment b[(kTiles + 1) / 2];
+    if constexpr (kTiles == 1) {
+      b[0] = Math::prepare({load_shared<unsigned>(filter), load_shared<unsigned>(filter + kCellBytes)});
+    }
+#pragma unroll
+    for (int n = 0; n < kTiles / 2; ++n) b[n] = Math::prepare(load_matrices<false>(filter + 16 * n * p.filter_pitch));
+    Chunk raw[4];
+#pragma unroll
+    for (int m = 0; m < 4; ++m) raw[m] = load_matrices<false>(operands.windows[m] + (bundle + offset));
+    offset = load_shared<int>(terms + term + 2);
+#pragma unroll
+    for (int m = 0; m < 4; ++m) {
+      const typename Math::Fragment a = Math::prepare(raw[m]);
+#pragma unroll
+      for (int n = 0; n < kTiles; ++n) Math::multiply(sums[m][kFirst + n], a, b[n / 2], n % 2);
+    }
+  }
+}
+
+// A strip is up to 4 / kTiles bundles of kTiles filter tiles each.
+template <class Math, int kTiles, int kFirst = 0>
+GPUCONV_DEVICE void multiply_strip(const TiledForwardParams& p, const TaskOperands& operands, TaskSums& sums) {
+  multiply_bundle<Math, kFirst, kTiles>(p, operands, sums);
+  if constexpr (kFirst + kTiles < 4) {
+    if (8 * (kFirst + kTiles) < p.strips.width.value) multiply_strip<Math, kTiles, kFirst + kTiles>(p, operands, sums);
+  }
+}
+
+// When pooling, pixel tiles 2 and 3 lie below 0 and 1, and rows i and i + 8 of a tile lie side by side, so that one
+// lane holds a whole pooling window. Half of the pairs are swapped, which spreads each eight rows over all banks.
+GPUCONV_DEVICE TaskOperands task_operands(const TiledForwardParams& p, const ForwardTask& task, bool pool,
+                                          const char* cells, const char* filter) {
+  const int lane = threadIdx.x % kWarpSize, row = lane % 16;
+  const int pixel = pool ? row % 8 * 2 + (row / 8 ^ row / 4 % 2) : row;
+  TaskOperands operands = {{}, filter};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const TilePixel own = tile_pixel(p.grid, task.tile, task.first_pixel + (pool ? 0 : 32 * half) + lane);
+    const int window = window_offset(p.grid, p.source, own) + (pool ? half * p.grid.window_pitch / 2 : 0);
+    operands.windows[2 * half] = cells + __shfl_sync(kFullWarp, window, pixel);
+    operands.windows[2 * half + 1] = cells + __shfl_sync(kFullWarp, window, pixel + 16);
+  }
+  return operands;
+}
+
+GPUCONV_DEVICE void start_from_bias(TaskSums& sums, const float* bias) {
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    const auto pair = load_shared<Pack<float, 2>>(bias + 8 * n + threadIdx.x % 4 * 2);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) sums[i / 4][n][i % 4] = pair[i % 2];
+  }
+}
+
+GPUCONV_DEVICE bool any_not_finite(const TaskSums& sums) {
+  float zeros[4] = {};  // Zero times a value that is not finite is NaN.
+#pragma unroll
+  for (int i = 0; i < 64; ++i) zeros[i % 4] = fmaf(sums[i / 16][i / 4 % 4][i % 4], 0.0f, zeros[i % 4]);
+  return __any_sync(kFullWarp, zeros[0] + zeros[1] + zeros[2] + zeros[3] != 0);
+}
+
+template <class Math, class Layer>
+GPUCONV_DEVICE void run_task(const TiledForwardParams& p, const ForwardTask& task, const char* cells, int local_strip) {
+  char* shared = dynamic_shared();
+  const bool pool = Layer::kPools && p.pool;
+  const TaskOperands operands = task_operands(
+      p, task, pool, cells, shared + p.filter_offset + local_strip * p.strips.width.value * p.filter_pitch);
+  TaskSums sums;
+  start_from_bias(sums, reinterpret_cast<const float*>(shared + p.bias_offset) + 32 * local_strip);
+  if (p.strips.bundle_filters <= 8) {
+    multiply_strip<Math, 1>(p, operands, sums);
+  } else if (p.strips.bundle_filters <= 16) {
+    multiply_strip<Math, 2>(p, operands, sums);
+  } else {
+    multiply_strip<Math, 4>(p, operands, sums);
+  }
+  if (any_not_finite(sums)) return redo_task<Layer, typename Math::Element>(p, task);
+  if constexpr (Layer::kPools) {
+    if (pool) Layer::pool(sums, p.before_pool);
+  }
+  float* staged = reinterpret_cast<float*>(shared + p.staging_offset + threadIdx.x / kWarpSize * kStagedBytes);
+  const int end = min(task.first_pixel + (pool ? 32 : 64), p.grid.pixels);
+#pragma unroll 1
+  for (int first = task.first_pixel; first < end; first += 32) {
+    Layer::store(p, task, first, staged, sums);
+    __syncwarp();  // The staged sums are read.
+#pragma unroll
+    for (int i = 0; i < 32; ++i) sums[i / 16][i / 4 % 4][i % 4] = sums[2 + i / 16][i / 4 % 4][i % 4];
+  }
+}
+
+// What a block keeps for all of its tiles: the filter, the bias, and each term's offset in a window.
+template <class Layer, class T>
+GPUCONV_DEVICE void stage_constants(const TiledForwardParams& p, int first_strip) {
+  char* shared = dynamic_shared();
+  // A block has a warp per strip at least. The bias is asked for first, so that it arrives along with the filter.
+  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  const FilterStrip strip = filter_strip(p.strips, first_strip + warp);
+  const bool has_strip = warp < p.block_strips.value;
+  const int channel = row_output<Layer::kPhased>(p.filter, strip.first + lane).channel;
+  const float bias = load_bias<T>(p.epilogue, channel, has_strip && lane < strip.count);
+  stage_filter<Layer, T>(p, first_strip);
+  store_shared(shared + p.bias_offset + threadIdx.x * sizeof(float), bias, has_strip);
+  // The main loop reads one step ahead. Terms past the last repeat its cell, against zeros.
+  for (int term = threadIdx.x; term < p.padded_terms.value + 2; term += blockDim.x) {
+    store_shared(shared + p.terms_offset + term * sizeof(int),
+                 term_offset(p.filter, p.source, min(term, p.filter.terms - 1)));
+  }
+}
+
+template <class Math, template <class> class LayerOf>
+__device__ void tiled_forward(const TiledForwardParams& p) {
+  using T = typename Math::Element;
+  using Layer = LayerOf<T>;
+  const Division block = divide(blockIdx.x, p.grid.slices);
+  const int first_strip = block.remainder * p.block_strips.value;
+  const int first_bundle = filter_strip(p.strips, first_strip).bundle;
+  const auto load = [&](const PixelTile& tile, int stage, bool is_first) {
+    Layer::template load<4>(CellRegion<T>(p.source, tile, first_bundle * p.filter.chunks.value * kPerChunk<T>, stage));
+    if (is_first) stage_constants<Layer, T>(p, first_strip);
+  };
+  const auto compute = [&](const PixelTile& tile, int stage) {
+#pragma unroll 1
+    for (int index = threadIdx.x / kWarpSize; index < p.tasks; index += blockDim.x / kWarpSize) {
+      const auto [run, local] = divide(index, p.block_strips);
+      const ForwardTask task = {tile, run * (64 >> p.pool), filter_strip(p.strips, first_strip + local)};
+      const int chunk = (task.strip.bundle - first_bundle) * p.filter.chunks.value;
+      if (task.strip.count <= 0) continue;
+      run_task<Math, Layer>(p, task, dynamic_shared() + stage + chunk * p.source.chunk_pitch, local);
+    }
+  };
+  for_each_tile(p.grid, block.quotient, load, compute);
+}
+
+}  // namespace gpuconv

@@ -1,0 +1,101 @@
+// Parameters of the kernels for narrow groups and stems. docs/stems-and-groups.md defines their words.
+#pragma once
+
+#include "common/params.h"
+
+namespace gpuconv {
+
+// How a tile's cells are filled; see grouped/cells.cuh and stem/pairs.cuh.
+enum class CellLoad { copy, channels, channel_words, pairs, pair_words };
+
+// Along one axis, tile t reads `count` items, of which item i begins at coordinate t * advance + start + i * step.
+// The j-th coordinate that it reads goes to position shift + j * spread in shared memory.
+struct CellAxis {
+  int size, advance, start, step;
+  Divisor count;
+  int shift, spread;
+};
+
+// A tensor, and where its tiles lie in shared memory: [image][row][chunk][column % phases][column / phases].
+struct CellSource {
+  TensorRef tensor;
+  CellLoad load;
+  PaddingMode padding_mode;
+  int batch, channels;
+  CellAxis rows, columns;
+  Divisor images, chunks, phases;
+  int items;
+  int pair_gap;                                                  // Columns between the two halves of a paired cell.
+  int offset, image_pitch, row_pitch, chunk_pitch, phase_pitch;  // Bytes.
+};
+
+// Pixels, cut into tiles of images x rows x columns. A block keeps to one slice of the channels, and takes every
+// `workers`-th tile.
+struct PixelGrid {
+  int batch, height, width;
+  int images;
+  Divisor rows, columns;
+  int pixels;
+  int window_pitch;  // Bytes between the windows of vertically adjacent pixels.
+  Divisor row_tiles, column_tiles, slices;
+  int tiles, workers;
+  int stage_bytes, stages;
+};
+
+// Tap t of `count` lies first + t * spacing cells into a window, and holds the filter's tap start + t * step.
+struct CellTaps {
+  Divisor count;
+  int first, spacing;
+  int size, start, step, stride;
+};
+
+// The filter as one matrix per bundle, with a row per output channel and `terms` cells in each row.
+struct FilterMatrix {
+  void* data;
+  CellTaps rows, columns;
+  Divisor chunks;
+  int terms;
+  Divisor group_filters, bundle_groups;
+  int group_channels, group_stride, filter_stride, channel_stride;
+  // A stem's dgrad has a row per channel and stride phase: [outer channel][row phase][column phase][inner channel].
+  Divisor row_phases, column_phases, inner_channels;
+};
+
+// Filters, cut into the strips that one warp takes: whole bundles, or a part of one bundle.
+struct FilterStrips {
+  Divisor per_bundle, width;
+  int bundles, bundle_filters, filters;
+};
+
+// The convolution along one axis, as it is defined.
+struct DefinedAxis {
+  int stride, padding, dilation;
+  int outputs, first_output;  // Pixel 0, phase 0 of a stem's dgrad is output `first_output`.
+};
+
+struct TiledForwardParams {
+  CellSource source;
+  PixelGrid grid;
+  FilterMatrix filter;
+  FilterStrips strips;
+  TensorRef output;
+  Epilogue epilogue;
+  Epilogue before_pool;  // An activation that does not commute with the maximum.
+  DefinedAxis rows, columns;
+  Divisor block_strips, padded_terms;
+  int tasks, transposed, pool, channels_last, vector;
+  int filter_offset, filter_pitch, bias_offset, terms_offset, staging_offset;  // Bytes of shared memory.
+};
+
+// `filter.data` holds a float32 gradient per split, with the bias gradient at `bias_index`, if that is not 0.
+struct TiledWgradParams {
+  CellSource x, y;
+  PixelGrid grid;
+  FilterMatrix filter;
+  FilterStrips strips;
+  Divisor block_tasks, term_slices;
+  int parts, split_stride, bias_index;
+  int windows_offset, ones_offset;  // Bytes of shared memory.
+};
+
+}  // namespace gpuconv

@@ -1,0 +1,111 @@
+// From a warp's sums to memory. They pass through shared memory, 32 pixels by 32 filters at a time, so that each lane
+// comes to hold outputs that are adjacent in the output's layout.
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "grouped/filter.cuh"
+
+namespace gpuconv {
+
+constexpr int kStagedPitch = 36;  // Floats; 4 more than a row's 32, so that rows begin in different banks.
+constexpr int kStagedBytes = 32 * kStagedPitch * sizeof(float);
+
+// What a warp computes at a time: 64 pixels of a tile (32 columns of two rows when pooling) for one strip of filters.
+struct ForwardTask {
+  PixelTile tile;
+  int first_pixel;
+  FilterStrip strip;
+};
+
+// Two 16-pixel tiles by four 8-filter tiles of sums, as [filter][pixel] or, for channels_last, as [pixel][filter].
+// There, each eight pixels are in the order 0, 4, 1, 5, ..., which keeps both writes and reads free of bank conflicts.
+template <bool kChannelsLast>
+GPUCONV_DEVICE void stage_sums(float* staged, const float (&sums)[4][4][4]) {
+  const int row = threadIdx.x % kWarpSize / 4, column = threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int eighth = 0; eighth < 4; ++eighth) {
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      const Pack<float, 2> pair = {sums[eighth / 2][n][eighth % 2 * 2], sums[eighth / 2][n][eighth % 2 * 2 + 1]};
+      if constexpr (kChannelsLast) {
+        store_shared(staged + (8 * eighth + row % 4 * 2 + row / 4) * kStagedPitch + 8 * n + column, pair);
+      } else {
+        store_shared(staged + (8 * n + column) * kStagedPitch + 8 * eighth + row, pair[0]);
+        store_shared(staged + (8 * n + column + 1) * kStagedPitch + 8 * eighth + row, pair[1]);
+      }
+    }
+  }
+}
+
+template <int kVector>
+GPUCONV_DEVICE Pack<float, kVector> load_staged(const float* staged) {
+  if constexpr (kVector <= 4) {
+    return load_shared<Pack<float, kVector>>(staged);
+  } else {
+    const Pack<Chunk, 2> halves = {load_shared<Chunk>(staged), load_shared<Chunk>(staged + 4)};
+    return bit_cast<Pack<float, kVector>>(halves);
+  }
+}
+
+// Lane l holds the offset of staged pixel l from `corner`, or -1 if there is no such pixel.
+template <class T, int kVector, bool kChannelsLast>
+GPUCONV_DEVICE void store_vectors(const TiledForwardParams& p, const float* staged, int64 corner, int lane_offset,
+                                  int filters) {
+  constexpr int kLanes = kWarpSize / kVector;  // Along a staged row.
+  const int column = threadIdx.x % kLanes * kVector, first_row = threadIdx.x % kWarpSize / kLanes;
+  int offset = kChannelsLast ? 0 : __shfl_sync(kFullWarp, lane_offset, column);
+#pragma unroll 1
+  for (int done = 0; done < (kChannelsLast ? kWarpSize : filters); done += kVector) {
+    const int row = done + first_row, filter = kChannelsLast ? column : row;
+    if constexpr (kChannelsLast) offset = __shfl_sync(kFullWarp, lane_offset, (row & 24) + row % 8 / 2 + row % 2 * 4);
+    store_outputs<T>(load_staged<kVector>(staged + row * kStagedPitch + column), p.epilogue, p.output.data,
+                     corner + (offset + filter * int(p.output.c)), offset >= 0 && filter < filters);
+  }
+}
+
+// Stores the first two pixel tiles of `sums`, which begin `first_pixel` pixels into the task's tile.
+template <class T>
+GPUCONV_DEVICE void store_sums(const TiledForwardParams& p, const ForwardTask& task, int first_pixel, float* staged,
+                               const float (&sums)[4][4][4]) {
+  const TensorRef& output = p.output;
+  const int lane = threadIdx.x % kWarpSize, filters = task.strip.count;
+  const TilePixel pixel = tile_pixel(p.grid, task.tile, first_pixel + (lane << p.pool));
+  const int offset =
+      pixel.exists && lane << p.pool < kWarpSize
+          ? pixel.image * int(output.n) + pixel.row * int(output.h) + (pixel.column >> p.pool) * int(output.w)
+          : -1;
+  const int64 corner = task.tile.image * output.n + task.strip.first * output.c +
+                       task.tile.row * p.grid.rows.value * output.h +
+                       (task.tile.column * p.grid.columns.value >> p.pool) * output.w;
+  constexpr int kWidest = kPerChunk<T>;
+  if (p.channels_last) {
+    stage_sums<true>(staged, sums);
+    __syncwarp();  // The staged sums are written.
+    if (p.vector == kWidest) return store_vectors<T, kWidest, true>(p, staged, corner, offset, filters);
+    return store_vectors<T, 1, true>(p, staged, corner, offset, filters);
+  }
+  stage_sums<false>(staged, sums);
+  __syncwarp();  // The staged sums are written.
+  if (p.vector == kWidest) return store_vectors<T, kWidest, false>(p, staged, corner, offset, filters);
+  if (p.vector == kWidest / 2) return store_vectors<T, kWidest / 2, false>(p, staged, corner, offset, filters);
+  store_vectors<T, 1, false>(p, staged, corner, offset, filters);
+}
+
+// The place in the output of a pixel and a row of the filter matrix.
+struct OutputPlace {
+  int n, c, h, w;
+  bool exists;
+};
+
+GPUCONV_DEVICE OutputPlace output_place(const TiledForwardParams& p, const PixelTile& tile, int index,
+                                        const RowOutput& row) {
+  const TilePixel pixel = tile_pixel(p.grid, tile, index);
+  const int h =
+      (tile.row * p.grid.rows.value + pixel.row) * p.filter.row_phases.value + row.row_phase + p.rows.first_output;
+  const int w = ((tile.column * p.grid.columns.value + pixel.column) >> p.pool) * p.filter.column_phases.value +
+                row.column_phase + p.columns.first_output;
+  return {tile.image + pixel.image, row.channel, h, w,
+          pixel.exists && within(h, p.rows.outputs) && within(w, p.columns.outputs)};
+}
+
+}  // namespace gpuconv

@@ -1,0 +1,71 @@
+// Which tiles a block takes, and where a pixel's window lies in one.
+#pragma once
+
+#include "common/index.cuh"
+#include "grouped/params.h"
+#include "ptx/memory.cuh"
+
+namespace gpuconv {
+
+constexpr int kCellBytes = 16;
+
+// A tile's first image, and its place among the tiles of that image.
+struct PixelTile {
+  int image, row, column;
+};
+
+// A pixel, counted from its tile's corner.
+struct TilePixel {
+  int image, row, column;
+  bool exists;
+};
+
+GPUCONV_DEVICE PixelTile pixel_tile(const PixelGrid& grid, int index) {
+  const auto [upper, column] = divide(index, grid.column_tiles);
+  const auto [image, row] = divide(upper, grid.row_tiles);
+  return {image * grid.images, row, column};
+}
+
+// An index past the tile's end stands on its last pixel.
+GPUCONV_DEVICE TilePixel tile_pixel(const PixelGrid& grid, const PixelTile& tile, int index) {
+  const auto [upper, column] = divide(min(index, grid.pixels - 1), grid.columns);
+  const auto [image, row] = divide(upper, grid.rows);
+  return {image, row, column,
+          index < grid.pixels && tile.image + image < grid.batch && tile.row * grid.rows.value + row < grid.height &&
+              tile.column * grid.columns.value + column < grid.width};
+}
+
+GPUCONV_DEVICE int window_offset(const PixelGrid& grid, const CellSource& source, const TilePixel& pixel) {
+  return pixel.image * source.image_pitch + pixel.row * grid.window_pitch + pixel.column * kCellBytes;
+}
+
+// Columns are sorted by stride phase, so that a tap's cells for adjacent pixels are adjacent too.
+GPUCONV_DEVICE int column_offset(const CellSource& source, int column) {
+  const auto [cell, phase] = divide(column, source.phases);
+  return phase * source.phase_pitch + cell * kCellBytes;
+}
+
+// Calls load(tile, stage, is_first) and then compute(tile, stage) for each of a worker's tiles. `stage` is an offset
+// into shared memory. With two stages, loads run one tile ahead.
+template <class Load, class Compute>
+GPUCONV_DEVICE void for_each_tile(const PixelGrid& grid, int worker, Load load, Compute compute) {
+  // Cells that no load fills (padding, and the holes of a strided dgrad) are in the same places in every tile.
+  for (int at = threadIdx.x * kCellBytes; at < grid.stages * grid.stage_bytes; at += blockDim.x * kCellBytes) {
+    store_shared(dynamic_shared() + at, Chunk{});
+  }
+  const int lead = (grid.stages - 1) * grid.workers, other = (grid.stages - 1) * grid.stage_bytes;
+  int stage = 0;
+#pragma unroll 1
+  for (int next = worker; next - lead < grid.tiles; next += grid.workers) {
+    __syncthreads();  // The stage is cleared, and nobody reads it any more.
+    if (next < grid.tiles) load(pixel_tile(grid, next), stage, next == worker);
+    commit_copies();
+    stage ^= other;
+    if (next - lead < worker) continue;
+    lead ? wait_copies<1>() : wait_copies<0>();
+    __syncthreads();  // Every thread's cells have landed.
+    compute(pixel_tile(grid, next - lead), stage);
+  }
+}
+
+}  // namespace gpuconv

@@ -1,0 +1,174 @@
+// wgrad for layers whose filters are few enough to stay in registers.
+//
+// A block streams tiles of x and of y's gradient through shared memory, both as cells, and sums over their pixels.
+// A warp keeps 80 terms by one strip of filters; warps with the same task share a tile's pixels out. Each writes its
+// sums as one split, which a second launch combines. Products between the groups of a bundle are dropped there and
+// then, so a NaN cannot cross.
+#pragma once
+
+#include "common/numbers.cuh"
+#include "common/tensor_math.cuh"
+#include "grouped/filter.cuh"
+
+namespace gpuconv {
+
+constexpr int kTermTiles = 5;  // Of 16 terms each: a 3x3 filter over 8 channels, and the bias.
+
+// Addresses are capped at a cell of ones that follows the tiles, and anything with this offset reaches the cap. The
+// term after the last thus sums the bias gradient, and a pixel outside the image, whose gradient is zero, never meets
+// real data.
+constexpr int kAtOnes = 1 << 20;
+
+// One lane's reads of a step: 16 pixels through transposing ldmatrix.
+template <class T, bool kHalfWidth = kIsHalfWidth<T>>
+struct WgradFragments {
+  int window;
+
+  // The term, of those in a 16-row tile, whose cell this lane reads.
+  static GPUCONV_DEVICE int term() { return threadIdx.x / 8 % 2; }
+  static GPUCONV_DEVICE int byte() { return 0; }
+  // The element of a 16-row tile that is summed in this lane's row `half`.
+  static GPUCONV_DEVICE int summed(int half) { return threadIdx.x % kWarpSize / 4 + 8 * half; }
+
+  GPUCONV_DEVICE WgradFragments(const int* windows)
+      : window(load_shared<int>(windows + threadIdx.x % 8 + threadIdx.x / 16 % 2 * 8)) {}
+
+  GPUCONV_DEVICE Chunk x(int offset, int ones) const {
+    return load_matrices<true>(dynamic_shared() + min(window + offset, ones));
+  }
+
+  // Two filter tiles, or one of them twice.
+  GPUCONV_DEVICE Chunk y(const char* cells, int chunk_pitch, bool both) const {
+    return load_matrices<true>(cells + threadIdx.x % 16 * kCellBytes + (both ? threadIdx.x / 16 % 2 * chunk_pitch : 0));
+  }
+};
+
+// ldmatrix cannot transpose float32. A lane reads two adjacent pixels of 8, and of each two adjacent elements.
+template <class T>
+struct WgradFragments<T, false> {
+  Pack<int, 2> windows;
+
+  static GPUCONV_DEVICE int term() { return threadIdx.x % kWarpSize / 8; }
+  static GPUCONV_DEVICE int byte() { return threadIdx.x / 4 % 2 * 8; }
+  static GPUCONV_DEVICE int summed(int half) { return threadIdx.x % kWarpSize / 4 * 2 + half; }
+
+  GPUCONV_DEVICE WgradFragments(const int* all) : windows(load_shared<Pack<int, 2>>(all + threadIdx.x % 4 * 2)) {}
+
+  GPUCONV_DEVICE Chunk x(int offset, int ones) const {
+    const auto left = load_shared<Pack<unsigned, 2>>(dynamic_shared() + min(windows[0] + offset, ones));
+    const auto right = load_shared<Pack<unsigned, 2>>(dynamic_shared() + min(windows[1] + offset, ones));
+    return {left[0], left[1], right[0], right[1]};
+  }
+
+  GPUCONV_DEVICE Chunk y(const char* cells, int chunk_pitch, bool both) const {
+    const char* own =
+        cells + threadIdx.x % 4 * 2 * kCellBytes + threadIdx.x / 16 % 2 * chunk_pitch + threadIdx.x / 4 % 4 * 4;
+    Chunk values = {};
+#pragma unroll
+    for (int i = 0; i < (both ? 4 : 2); ++i) {
+      values[i] = load_shared<unsigned>(own + i / 2 * 2 * chunk_pitch + i % 2 * kCellBytes);
+    }
+    return values;
+  }
+};
+
+struct WgradTask {
+  FilterStrip strip;
+  int first_term;
+};
+
+template <class T>
+GPUCONV_DEVICE WgradTask wgrad_task(const TiledWgradParams& p, int index) {
+  const auto [strip, term_slice] = divide(index, p.term_slices);
+  return {filter_strip(p.strips, strip), term_slice * (kTermTiles * 16 / kPerChunk<T>)};
+}
+
+// Each pixel's window as an offset into shared memory, for whole steps of 16 pixels.
+GPUCONV_DEVICE void stage_windows(const TiledWgradParams& p, const PixelTile& tile, int stage) {
+  for (int index = threadIdx.x; index < ceil_div(p.grid.pixels, 16) * 16; index += blockDim.x) {
+    const TilePixel pixel = tile_pixel(p.grid, tile, index);
+    store_shared(dynamic_shared() + stage + p.windows_offset + index * sizeof(int),
+                 pixel.exists ? stage + window_offset(p.grid, p.x, pixel) : kAtOnes);
+  }
+}
+
+template <class Math, int kTiles>
+GPUCONV_DEVICE void accumulate_tile(const TiledWgradParams& p, int stage, int part, int y_chunk,
+                                    const int (&offsets)[kTermTiles], float (&sums)[kTermTiles][kTiles][4]) {
+  using T = typename Math::Element;
+  const int* windows = reinterpret_cast<const int*>(dynamic_shared() + stage + p.windows_offset);
+  const char* y = dynamic_shared() + stage + p.y.offset + y_chunk * p.y.chunk_pitch;
+#pragma unroll(kTiles == 1 ? 2 : 1)
+  for (int pixel = part * Math::kDepth; pixel < p.grid.pixels; pixel += p.parts * Math::kDepth) {
+    const WgradFragments<T> fragments(windows + pixel);
+    typename Math::Fragment b[(kTiles + 1) / 2];
+#pragma unroll
+    for (int n = 0; n < kTiles; n += 2) {
+      const char* cells = y + pixel * kCellBytes + n * 8 / kPerChunk<T> * p.y.chunk_pitch;
+      b[n / 2] = Math::prepare(fragments.y(cells, p.y.chunk_pitch, n + 1 < kTiles));
+    }
+#pragma unroll
+    for (int m = 0; m < kTermTiles; ++m) {
+      const typename Math::Fragment a = Math::prepare(fragments.x(offsets[m], p.ones_offset));
+#pragma unroll
+      for (int n = 0; n < kTiles; ++n) Math::multiply(sums[m][n], a, b[n / 2], n % 2);
+    }
+  }
+}
+
+template <class Layer, class T, int kTiles>
+GPUCONV_DEVICE void store_split(const TiledWgradParams& p, const WgradTask& task, int split,
+                                float (&sums)[kTermTiles][kTiles][4]) {
+  float* partials = static_cast<float*>(p.filter.data) + split * p.split_stride;
+  // A rolled loop over the term tiles, which move up through the first one.
+#pragma unroll 1
+  for (int m = 0; m < kTermTiles; ++m) {
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) {
+      const int row = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, filter = task.strip.first + row;
+      const int summed = 16 * m + WgradFragments<T>::summed(i / 2 % 2);
+      const int term = task.first_term + summed / kPerChunk<T>, e = summed % kPerChunk<T>;
+      const FilterEntry entry = filter_entry<Layer>(p.filter, filter, term, e);
+      const bool is_bias = p.bias_index && term == p.filter.terms && e == 0;
+      store_global(partials + (is_bias ? p.bias_index + filter : entry.offset), sums[0][i / 4][i % 4],
+                   row < task.strip.count && (is_bias || entry.exists));
+#pragma unroll
+      for (int next = 1; next < kTermTiles; ++next) sums[next - 1][i / 4][i % 4] = sums[next][i / 4][i % 4];
+    }
+  }
+}
+
+template <class Math, template <class> class LayerOf, int kTiles>
+__device__ void tiled_wgrad(const TiledWgradParams& p) {
+  using T = typename Math::Element;
+  using Layer = LayerOf<T>;
+  const Division block = divide(blockIdx.x, p.grid.slices), warp = divide(threadIdx.x / kWarpSize, p.block_tasks);
+  const int first_task = block.remainder * p.block_tasks.value, part = warp.quotient;
+  const FilterStrip first = wgrad_task<T>(p, first_task).strip;
+  const WgradTask task = wgrad_task<T>(p, first_task + warp.remainder);
+  const bool works = part < p.parts && task.strip.count > 0;
+
+  int offsets[kTermTiles];
+#pragma unroll
+  for (int m = 0; m < kTermTiles; ++m) {
+    const int term = task.first_term + m * 16 / kPerChunk<T> + WgradFragments<T>::term();
+    const int bundle = (task.strip.bundle - first.bundle) * p.filter.chunks.value * p.x.chunk_pitch;
+    offsets[m] =
+        term < p.filter.terms ? bundle + term_offset(p.filter, p.x, term) + WgradFragments<T>::byte() : kAtOnes;
+  }
+  store_shared(dynamic_shared() + p.ones_offset + threadIdx.x * sizeof(T), narrow<T>(1.0f), threadIdx.x < kPerChunk<T>);
+
+  float sums[kTermTiles][kTiles][4] = {};
+  const auto load = [&](const PixelTile& tile, int stage, bool) {
+    load_cells<4>(CellRegion<T>(p.y, tile, first.first, stage));
+    Layer::template load<4>(CellRegion<T>(p.x, tile, first.bundle * p.filter.chunks.value * kPerChunk<T>, stage));
+    stage_windows(p, tile, stage);
+  };
+  const auto compute = [&](const PixelTile&, int stage) {
+    if (works) accumulate_tile<Math>(p, stage, part, (task.strip.first - first.first) / kPerChunk<T>, offsets, sums);
+  };
+  for_each_tile(p.grid, block.quotient, load, compute);
+  if (works) store_split<Layer, T>(p, task, block.quotient * p.parts + part, sums);
+}
+
+}  // namespace gpuconv

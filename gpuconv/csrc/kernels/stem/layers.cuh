@@ -1,0 +1,83 @@
+// Stems, as layers of the kernels in grouped/.
+#pragma once
+
+#include "grouped/layer.cuh"
+#include "stem/pairs.cuh"
+
+namespace gpuconv {
+
+// fprop and wgrad. Four float32 channels fill a cell by themselves.
+template <class T>
+struct StemLayer : GroupedLayer<T> {
+  static constexpr bool kPaired = kIsHalfWidth<T>;
+  static constexpr bool kPools = true;
+
+  template <int kBatch>
+  static GPUCONV_DEVICE void load(const CellRegion<T>& region) {
+    if constexpr (!kPaired) {
+      gather_cells<ChannelReader<T>, kBatch>(region);
+    } else if (region.source.load == CellLoad::pair_words) {
+      gather_cells<PairWordReader<T>, kBatch>(region);
+    } else {
+      gather_cells<PairReader<T>, kBatch>(region);
+    }
+  }
+
+  // Leaves the 16 maxima of a task in its first pixel tile. The sums are finite, so fmaxf drops nothing.
+  static GPUCONV_DEVICE void pool(TaskSums& sums, const Epilogue& before) {
+    if (before.activation != Activation::none) activate_all(sums, before);
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      float best[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float (&upper)[4] = sums[i / 2][n], (&lower)[4] = sums[i / 2 + 2][n];
+        best[i] = fmaxf(fmaxf(upper[i % 2], upper[i % 2 + 2]), fmaxf(lower[i % 2], lower[i % 2 + 2]));
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[0][n][i] = best[i];
+    }
+  }
+
+  // A rolled loop, through which the sums rotate eight at a time.
+  static GPUCONV_DEVICE void activate_all(TaskSums& sums, const Epilogue& epilogue) {
+    const auto at = [&](int i) -> float& { return sums[i / 16][i / 4 % 4][i % 4]; };
+#pragma unroll 1
+    for (int turn = 0; turn < 8; ++turn) {
+      Pack<float, 8> values;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = at(i);
+      activate(values, epilogue);
+#pragma unroll
+      for (int i = 0; i < 64; ++i) at(i) = i < 56 ? at(i + 8) : values[i % 8];
+    }
+  }
+};
+
+// dgrad, as a convolution of stride 1 over y's gradient, with a filter per channel and stride phase of x.
+template <class T>
+struct StemGradientLayer : GroupedLayer<T> {
+  static constexpr bool kPhased = true;
+
+  // Adjacent lanes take `vector` adjacent filters and then the next pixel, which is their order in memory.
+  static GPUCONV_DEVICE void store(const TiledForwardParams& p, const ForwardTask& task, int first_pixel, float* staged,
+                                   const TaskSums& sums) {
+    stage_sums<false>(staged, sums);
+    __syncwarp();  // The staged sums are written.
+    const int lane = threadIdx.x % kWarpSize, shift = __ffs(p.vector) - 1;
+#pragma unroll 1
+    for (int done = 0; done < task.strip.count; done += p.vector) {
+      const int filter = done + (lane & (p.vector - 1));
+      const RowOutput row = row_output<true>(p.filter, task.strip.first + filter);
+#pragma unroll 1
+      for (int pixel = lane >> shift; pixel < kWarpSize; pixel += kWarpSize >> shift) {
+        const OutputPlace at = output_place(p, task.tile, first_pixel + pixel, row);
+        store_global(element<T>(p.output, at.n, at.c, at.h, at.w),
+                     narrow<T>(load_shared<float>(staged + filter * kStagedPitch + pixel)),
+                     at.exists && filter < task.strip.count);
+      }
+    }
+  }
+};
+
+}  // namespace gpuconv

@@ -1,0 +1,183 @@
+"""Plans for kernels/grouped/forward.cuh."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import gcd
+from typing import NamedTuple
+
+from gpuconv.plan.cost import MEMORY_LATENCY, ceil_div, predict, round_up
+from gpuconv.plan.device import REGISTERS_PER_SM, Device
+from gpuconv.plan.epilogue import epilogue, output_vector
+from gpuconv.plan.families.grouped.lowering import CELL_BYTES, Lowering, filter_matrix, filter_strips
+from gpuconv.plan.families.grouped.tiling import CellTile, Tiling, cut, pixel_grid, share_out, window_tile
+from gpuconv.plan.precision import MATHS
+from gpuconv.plan.structs import tensor_ref
+from gpuconv.plan.types import Candidate, Plan, Variant
+from gpuconv.shapes.conv import ConvProblem
+from gpuconv.shapes.view import View
+
+WARPS = 4
+THREADS = 32 * WARPS
+STRIP = 32  # filters per warp
+_STAGING_BYTES = WARPS * 32 * 36 * 4  # kStagedBytes per warp
+_FILTER_BYTES = 32 * 1024  # A block takes no further strips beyond this.
+_MONOTONIC = ("none", "relu", "relu6", "hardsigmoid", "sigmoid")
+
+
+def forward_variants(name: str, family: str, header: str, layer: str) -> dict[str, Variant]:
+    return {
+        key: Variant(
+            f"{name}_{key}", family, header, f"tiled_forward<{math}, {layer}>", "TiledForwardParams", THREADS,
+            min_blocks=3 if key == "float32" else 4,
+        )
+        for key, math in MATHS.items()
+    }  # fmt: skip
+
+
+class Slice(NamedTuple):
+    """The filters of one block."""
+
+    width: int  # of a strip
+    strip_bundles: int
+    per_bundle: int  # strips
+    strips: int
+    chunks: int  # of the source
+    slices: int
+    pitch: int  # bytes per filter
+
+    @property
+    def nbytes(self) -> int:
+        return self.strips * self.width * self.pitch
+
+
+def _slice(lowering: Lowering, is_small: bool) -> Slice:
+    filters, bundles = lowering.bundle_filters, lowering.bundles
+    pitch = (round_up(lowering.terms, 2) + 1) * CELL_BYTES  # An odd number of cells, for ldmatrix.
+    if filters <= STRIP // 2:
+        together = min(STRIP // round_up(filters, 8), bundles)
+        width = together * round_up(filters, 8)
+        return Slice(width, together, 1, 1, together * lowering.chunks, ceil_div(bundles, together), pitch)
+    per_bundle = ceil_div(filters, STRIP)
+    if per_bundle == 1:
+        # Channels_last bundles that end inside a sector go two to a block.
+        strips = 2 if lowering.chunks % 2 and bundles > 1 and lowering.source.strides[1] == 1 else 1
+        return Slice(STRIP, 1, 1, strips, strips * lowering.chunks, ceil_div(bundles, strips), pitch)
+    parts = ceil_div(per_bundle, 1 if is_small else max(min(_FILTER_BYTES // (STRIP * pitch), WARPS), 1))
+    strips = ceil_div(per_bundle, parts)
+    return Slice(STRIP, 1, parts * strips, strips, lowering.chunks, bundles * parts, pitch)
+
+
+def _output(problem: ConvProblem) -> View:
+    return problem.x if problem.pass_ == "dgrad" else problem.y
+
+
+def _vector(lowering: Lowering, tiling: Tiling, channels_last: bool) -> int:
+    """Outputs per store; for a stem's dgrad, the adjacent filters that are adjacent in memory, as a power of two."""
+    problem = lowering.problem
+    if lowering.phased:
+        run = lowering.phases[1] * (lowering.group_filters if channels_last else 1)
+        return min(1 << (run - 1).bit_length(), STRIP)
+    if channels_last:
+        return output_vector(problem, 1)
+    columns = tiling.columns >> problem.pool
+    if tiling.column_tiles > 1:
+        return gcd(output_vector(problem, 3), columns)
+    return gcd(output_vector(problem, 3, 2), tiling.rows * columns)
+
+
+def _plan(
+    lowering: Lowering, variant: Variant, filters: Slice, tiling: Tiling, tile: CellTile, stages: int, workers: int
+) -> Plan:
+    problem, output = lowering.problem, _output(lowering.problem)
+    transposed = problem.pass_ == "dgrad"
+    channels_last = output.strides[1] == 1 and output.shape[1] > 1
+    inner = lowering.group_filters if channels_last else 1
+    rows, columns = (
+        {
+            "stride": problem.stride[axis], "padding": problem.padding[axis], "dilation": problem.dilation[axis],
+            "outputs": output.shape[2 + axis], "first_output": -(problem.padding[axis] % lowering.phases[axis]),
+        }
+        for axis in (0, 1)
+    )  # fmt: skip
+    commutes = problem.activation in _MONOTONIC or (problem.activation == "leaky_relu" and problem.negative_slope > 0)
+    early = problem.pool and not commutes
+    bias_offset = stages * tile.nbytes + filters.nbytes + _STAGING_BYTES
+    launch = variant.launch(
+        workers * filters.slices,
+        stages * tile.nbytes + _constant_bytes(filters),
+        source=tile.struct("y" if transposed else "x", 0, problem.padding_mode, lowering.columns.pair_gap),
+        grid=pixel_grid(
+            lowering, tiling, tile, slices=filters.slices, workers=workers, stage_bytes=tile.nbytes, stages=stages
+        ),
+        filter=filter_matrix(lowering, "w", problem.w, (tile.rows.first, tile.columns.first), inner),
+        strips=filter_strips(lowering, filters.width, filters.per_bundle, filters.strip_bundles),
+        output=tensor_ref("x" if transposed else "y", output),
+        epilogue=epilogue(problem._replace(activation="none") if early else problem),
+        before_pool=epilogue(problem._replace(bias=None)) if early else None,
+        rows=rows,
+        columns=columns,
+        block_strips=filters.strips,
+        padded_terms=round_up(lowering.terms, 2),
+        tasks=ceil_div(tiling.pixels, 64 >> problem.pool) * filters.strips,
+        transposed=transposed,
+        pool=problem.pool,
+        channels_last=channels_last,
+        vector=_vector(lowering, tiling, channels_last),
+        staging_offset=stages * tile.nbytes,
+        filter_offset=stages * tile.nbytes + _STAGING_BYTES,
+        filter_pitch=filters.pitch,
+        bias_offset=bias_offset,
+        terms_offset=bias_offset + 4 * THREADS,
+    )
+    return Plan((launch,))
+
+
+def _constant_bytes(filters: Slice) -> int:
+    """All but the tiles: staged sums, the filter, the bias, and the terms' offsets."""
+    return _STAGING_BYTES + filters.nbytes + 4 * THREADS + filters.pitch // 4 + 4
+
+
+def _task_cycles(lowering: Lowering, filters: Slice, variant: Variant, device: Device) -> float:
+    """Shared-memory wavefronts or tensor-core cycles, whichever are more, and then the stores."""
+    wavefronts = 16 * filters.strip_bundles + filters.width // 4
+    products = filters.width // 2 * (3 if variant.name.endswith("float32") else 1)
+    return ceil_div(lowering.terms, 2) * max(wavefronts, products * device.mma_cycles) + 200
+
+
+def forward_candidates(lowering: Lowering, variant: Variant, device: Device) -> Iterator[Candidate]:
+    """Plans with the two largest tiles that fit, and that leave every SM some work."""
+    problem = lowering.problem
+    if problem.residual and not output_vector(problem):
+        return
+    step = 64 >> problem.pool
+    runs = ceil_div(problem.x.shape[0] * lowering.rows.pixels * lowering.columns.pixels, step)
+    tasks_per_sm = runs * lowering.bundles * ceil_div(lowering.bundle_filters, STRIP) // device.sms
+    filters = _slice(lowering, tasks_per_sm < 2 * WARPS)
+    task_cycles, constant_bytes = _task_cycles(lowering, filters, variant, device), _constant_bytes(filters)
+    setup = MEMORY_LATENCY * ceil_div(filters.nbytes, 4 * THREADS * CELL_BYTES)
+    traffic = problem.x.nbytes + problem.y.nbytes + problem.w.nbytes
+    found = 0
+    for tasks in (16, 8, 4, 2):
+        if tasks > (8 * filters.strips if lowering.stem else 8) or tasks > max(tasks_per_sm // 4, WARPS):
+            continue
+        tiling = cut(lowering, max(tasks // filters.strips, 1) * step, step)
+        tile = window_tile(lowering, tiling, filters.chunks)
+        tasks = ceil_div(tiling.pixels, step) * filters.strips
+        if tile.nbytes + constant_bytes > device.shared_per_block or tiling.tiles * filters.slices >= 2**30:
+            continue
+        for stages in (1, 2) if tile.load == "copy" else (1,):
+            shared = stages * tile.nbytes + constant_bytes
+            if shared > device.shared_per_block:
+                continue
+            resident = device.resident_blocks(THREADS, shared, REGISTERS_PER_SM // (THREADS * variant.min_blocks))
+            workers, turns = share_out(tiling.tiles, filters.slices, resident * device.sms)
+            # A warp alone has a quarter of the SM's tensor cores.
+            stalls = tile.latency(THREADS, stages) + (round_up(tasks, WARPS) - tasks / 2) * task_cycles
+            seconds = predict(
+                device, blocks=workers * filters.slices, resident=resident, traffic=traffic,
+                busy=turns * (tasks * task_cycles + tile.cycles), waiting=setup + turns * stalls,
+            )  # fmt: skip
+            yield Candidate(variant, seconds, partial(_plan, lowering, variant, filters, tiling, tile, stages, workers))
+        found += 1
+        if found == 2 or tasks <= WARPS:
+            return

@@ -1,0 +1,147 @@
+"""Plans for kernels/grouped/wgrad.cuh."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from gpuconv.plan.cost import ceil_div, predict, round_up
+from gpuconv.plan.device import REGISTERS_PER_SM, Device
+from gpuconv.plan.epilogue import WORKSPACE_BYTES, combine, combine_seconds
+from gpuconv.plan.families.grouped.lowering import CELL_BYTES, Lowering, filter_matrix, filter_strips
+from gpuconv.plan.families.grouped.tiling import CellTile, Tiling, cut, pixel_grid, pixel_tile, share_out, window_tile
+from gpuconv.plan.precision import MATHS
+from gpuconv.plan.structs import Pointer
+from gpuconv.plan.types import Candidate, Plan, Variant
+from gpuconv.shapes.view import dense
+
+_TERM_TILES = 5  # kTermTiles
+
+
+def wgrad_variants(family: str, header: str, layer: str, width: int, warps: int, blocks: int) -> dict[str, Variant]:
+    """Kernels whose warps each take `width` filters."""
+    return {
+        key: Variant(
+            f"{family}_wgrad_{width}_{key}", family, header, f"tiled_wgrad<{math}, {layer}, {width // 8}>",
+            "TiledWgradParams", 32 * warps, blocks,
+        )
+        for key, math in MATHS.items()
+    }  # fmt: skip
+
+
+class Slice(NamedTuple):
+    """The tasks of one block: whole bundles, or some strips of one bundle, or some terms of one strip."""
+
+    width: int  # of a strip
+    term_slices: int  # per strip
+    per_bundle: int  # strips
+    tasks: int
+    parts: int  # warps per task
+    x_chunks: int
+    y_chunks: int
+    y_room: int  # chunks that the last strip reaches
+    slices: int
+
+
+def _balanced(count: int, most: int) -> tuple[int, int]:
+    """How many of `count` things go in each even share of at most `most`, and how many all the shares hold."""
+    share = ceil_div(count, ceil_div(count, most))
+    return share, round_up(count, share)
+
+
+def _slice(lowering: Lowering, width: int, warps: int) -> Slice:
+    per_cell, filters = CELL_BYTES // lowering.source.itemsize, lowering.bundle_filters
+    terms = lowering.terms + bool(lowering.problem.bias)
+    terms_held, term_slices = _balanced(ceil_div(terms * per_cell, 16 * _TERM_TILES), warps)
+    strips_held, per_bundle = _balanced(ceil_div(filters, width), max(warps // term_slices, 1))
+    bundles_held, bundles = _balanced(lowering.bundles, max(warps // (term_slices * per_bundle), 1))
+    tasks = terms_held * strips_held * bundles_held
+    before_last = (bundles_held - 1) * filters
+    y_chunks = ceil_div(before_last + min(strips_held * width, filters), per_cell)
+    y_room = (before_last + strips_held * width) // per_cell
+    slices = bundles * per_bundle * term_slices // tasks
+    x_chunks = bundles_held * lowering.chunks
+    return Slice(width, term_slices, per_bundle, tasks, warps // tasks, x_chunks, y_chunks, y_room, slices)
+
+
+def _split_floats(lowering: Lowering) -> int:
+    w = lowering.problem.w
+    return round_up(w.numel + w.shape[0], 8)
+
+
+def _stage_bytes(tiling: Tiling, x: CellTile, y: CellTile) -> int:
+    return x.nbytes + y.nbytes + 4 * round_up(tiling.pixels, 16)
+
+
+def _plan(
+    lowering: Lowering,
+    variant: Variant,
+    work: Slice,
+    tiling: Tiling,
+    x: CellTile,
+    y: CellTile,
+    stages: int,
+    workers: int,
+) -> Plan:
+    problem, w = lowering.problem, lowering.problem.w
+    stage_bytes, split_floats, splits = _stage_bytes(tiling, x, y), _split_floats(lowering), workers * work.parts
+    # The splits are channels_last whatever the filter is, since lanes hold adjacent channels.
+    split = dense(w.shape, "float32", channels_last=True)
+    launches = [
+        variant.launch(
+            workers * work.slices,
+            stages * stage_bytes + CELL_BYTES,
+            x=x.struct("x", 0, problem.padding_mode, lowering.columns.pair_gap),
+            y=y.struct("y", x.nbytes),
+            grid=pixel_grid(
+                lowering, tiling, x, slices=work.slices, workers=workers, stage_bytes=stage_bytes, stages=stages
+            ),
+            filter=filter_matrix(lowering, "splits", split, (x.rows.first, x.columns.first)),
+            strips=filter_strips(lowering, work.width, work.per_bundle),
+            block_tasks=work.tasks,
+            term_slices=work.term_slices,
+            parts=work.parts,
+            split_stride=split_floats,
+            bias_index=w.numel if problem.bias else 0,
+            windows_offset=x.nbytes + y.nbytes,
+            ones_offset=stages * stage_bytes,
+        ),
+        combine("splits", splits, "w", w, (0, 2, 3, 1), split_stride=split_floats),
+    ]
+    if problem.bias:
+        launches.append(
+            combine(Pointer("splits", 4 * w.numel), splits, "bias", problem.bias, split_stride=split_floats)
+        )
+    return Plan(tuple(launches), {"splits": 4 * splits * split_floats})
+
+
+def wgrad_candidates(lowering: Lowering, variant: Variant, width: int, device: Device) -> Iterator[Candidate]:
+    """Plans with two sizes of tile: about the largest with which an SM still holds all the blocks that it could."""
+    problem, threads = lowering.problem, variant.threads
+    work, split_floats = _slice(lowering, width, threads // 32), _split_floats(lowering)
+    most_workers = WORKSPACE_BYTES // (4 * split_floats * work.parts + 1)
+    if not most_workers:
+        return
+    rows, columns = lowering.rows, lowering.columns
+    pixel_bytes = CELL_BYTES * (work.y_room + work.x_chunks * rows.stride * columns.stride)
+    per_sm = problem.y.numel // problem.y.shape[1] * work.slices // device.sms
+    pixels = max(min(device.shared_per_sm // (variant.min_blocks * pixel_bytes) * 7 // 8, per_sm, 512), 32)
+    products = _TERM_TILES * width // 8 * (3 if variant.name.endswith("float32") else 1)
+    pixel_cycles = max(4 * _TERM_TILES + width // 4, products * device.mma_cycles) * problem.x.itemsize / 32
+    traffic = problem.x.nbytes + problem.y.nbytes
+    for target in (pixels, pixels // 2):
+        tiling = cut(lowering, target, 16)
+        x, y = window_tile(lowering, tiling, work.x_chunks), pixel_tile(problem.y, tiling, work.y_chunks, work.y_room)
+        for stages in (1, 2) if y.load == "copy" else (1,):
+            shared = stages * _stage_bytes(tiling, x, y) + CELL_BYTES
+            if shared > device.shared_per_block or tiling.tiles * work.slices >= 2**30:
+                continue
+            resident = device.resident_blocks(threads, shared, REGISTERS_PER_SM // (threads * variant.min_blocks))
+            blocks = min(resident * device.sms, most_workers * work.slices)
+            workers, turns = share_out(tiling.tiles, work.slices, blocks)
+            multiplying = round_up(tiling.pixels, 16) * pixel_cycles * work.tasks
+            stalls = max(x.latency(threads, stages), y.latency(threads, stages)) + multiplying / 2
+            seconds = predict(
+                device, blocks=workers * work.slices, resident=resident, traffic=traffic,
+                busy=turns * (multiplying + x.cycles + y.cycles), waiting=turns * stalls,
+            ) + combine_seconds(device, workers * work.parts, split_floats)  # fmt: skip
+            yield Candidate(variant, seconds, partial(_plan, lowering, variant, work, tiling, x, y, stages, workers))

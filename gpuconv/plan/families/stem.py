@@ -1,0 +1,72 @@
+"""Stems: dense layers over images of one to four channels, on the tiled kernels of the narrow groups."""
+
+from collections.abc import Iterator
+
+from gpuconv.plan.cost import ceil_div
+from gpuconv.plan.device import Device
+from gpuconv.plan.epilogue import COMBINE
+from gpuconv.plan.families.grouped.forward import forward_candidates, forward_variants
+from gpuconv.plan.families.grouped.lowering import Axis, Lowering, forward_axis, is_indexable, spread_axis
+from gpuconv.plan.families.grouped.wgrad import wgrad_candidates, wgrad_variants
+from gpuconv.plan.precision import precision
+from gpuconv.plan.types import Candidate, Family
+from gpuconv.shapes.conv import ConvProblem
+
+_HEADER, _WGRAD_WIDTH = "stem/layers.cuh", 32
+FPROP = forward_variants("stem_fprop", "stem", _HEADER, "StemLayer")
+DGRAD = forward_variants("stem_dgrad", "stem", _HEADER, "StemGradientLayer")
+# Six warps divide evenly among the tasks of 3x3, 4x4 and 7x7 stems.
+WGRAD = wgrad_variants("stem", _HEADER, "StemLayer", _WGRAD_WIDTH, warps=6, blocks=2)
+
+
+def _paired(axis: Axis) -> Axis:
+    """The columns in cells of two taps. With an even stride, each column is in one cell; otherwise in two."""
+    if axis.stride % 2 or axis.spacing > 1:
+        return axis._replace(taps=ceil_div(axis.taps, 2), spacing=2 * axis.spacing, tap_step=2, pair_gap=axis.spacing)
+    lead = axis.padding % 2  # Cells begin on even columns.
+    return axis._replace(
+        stride=axis.stride // 2, padding=(axis.padding + lead) // 2, taps=ceil_div(axis.taps + lead, 2),
+        tap_start=-lead, tap_step=2, unit=2, pair_gap=1,
+    )  # fmt: skip
+
+
+def _lower_forward(problem: ConvProblem) -> Lowering:
+    rows, columns = forward_axis(problem, 0), forward_axis(problem, 1)
+    if problem.pool:
+        rows = rows._replace(pixels=rows.pixels // 2, stride=2 * rows.stride, overhang=rows.stride)
+    filters, channels = problem.w.shape[:2]
+    return Lowering(
+        problem, rows, _paired(columns) if problem.x.itemsize == 2 else columns, channels, filters, stem=True
+    )
+
+
+def _phased(problem: ConvProblem, axis: int) -> Axis:
+    """Pixel i and phase a make x's coordinate stride * i + a - padding % stride."""
+    stride, padding = problem.stride[axis], problem.padding[axis]
+    if stride == 1:
+        return spread_axis(problem, axis)
+    taps, pixels = (
+        ceil_div(problem.w.shape[2 + axis], stride),
+        ceil_div(problem.x.shape[2 + axis] + padding % stride, stride),
+    )
+    size, before = problem.y.shape[2 + axis], taps - 1 - padding // stride
+    return Axis(size, pixels, 1, before, taps, tap_start=(taps - 1) * stride, tap_step=-stride)
+
+
+def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
+    filters, channels = problem.w.shape[:2]
+    key = precision(problem)
+    if channels > 4 or problem.groups > 1 or key not in FPROP or not is_indexable(problem):
+        return
+    if problem.pass_ == "fprop":
+        yield from forward_candidates(_lower_forward(problem), FPROP[key], device)
+    elif problem.pass_ == "wgrad":
+        yield from wgrad_candidates(_lower_forward(problem), WGRAD[key], _WGRAD_WIDTH, device)
+    elif all(stride == 1 or dilation == 1 for stride, dilation in zip(problem.stride, problem.dilation, strict=True)):
+        rows, columns = _phased(problem, 0), _phased(problem, 1)
+        lowering = Lowering(problem, rows, columns, filters, channels, phases=problem.stride, phased=True)
+        yield from forward_candidates(lowering, DGRAD[key], device)
+
+
+_VARIANTS = (*FPROP.values(), *DGRAD.values(), *WGRAD.values(), *COMBINE.values())
+FAMILIES = (Family("stem", ConvProblem, _VARIANTS, _candidates),)
