@@ -8,15 +8,19 @@ namespace gpuconv {
 template <class T>
 using ElementBits = Select<sizeof(T) == 2, unsigned short, unsigned>;
 
-// What one thread loads at a time: a cell, or the cells of two adjacent pixels.
-template <class T>
+// One of the pixels, or pairs of pixels, that a tile loads.
 struct CellItem {
-  const T* row;  // Its first channel, at column 0.
+  int row;  // Elements from the region's corner to its row.
   int column;
-  int channels;  // From its first to the tensor's last; none if the row is padding.
-  char* cells;
-  int position;  // Among the columns of `cells`.
-  bool active;
+  bool has_row;  // Otherwise it is padding.
+  int cells;     // Bytes into shared memory, of its row.
+  int position;  // Among the items of that row.
+};
+
+// Where an item's elements begin.
+struct CellOrigin {
+  int offset;
+  bool exists;
 };
 
 // The part of a tensor that one tile covers.
@@ -24,62 +28,53 @@ template <class T>
 struct CellRegion {
   const CellSource& source;
   const T* data;
-  char* cells;
-  int images, channels, top, left;
+  int cells, images, channels, top, left;
 
-  GPUCONV_DEVICE CellRegion(const CellSource& source, const PixelTile& tile, int first_channel, int stage)
+  GPUCONV_DEVICE CellRegion(const CellSource& source, const GridTile& tile, int first_channel, int stage)
       : source(source),
         data(element<T>(source.tensor, tile.image, first_channel, 0, 0)),
-        cells(dynamic_shared() + stage + source.offset),
+        cells(stage + source.offset + source.rows.shift * source.row_pitch),
         images(source.batch - tile.image),
-        channels(source.channels - first_channel),
+        channels(min(source.channels - first_channel, source.chunks.value * kPerChunk<T>)),
         top(tile.row * source.rows.advance + source.rows.start),
         left(tile.column * source.columns.advance + source.columns.start) {}
 
-  GPUCONV_DEVICE CellItem<T> item(int chunk, int pixel, bool active) const {
-    const auto [upper, column] = divide(pixel, source.columns.count);
-    const auto [image, row] = divide(upper, source.rows.count);
-    return item(chunk, image, row, column, active);
+  // An index past the end gives an item without a row.
+  GPUCONV_DEVICE CellItem item(int index) const {
+    const auto [line, column] = divide(index, source.columns.count);
+    const auto [image, row] = divide(line, source.rows.count);
+    const int h = cell_of(top + row, source.rows.size);
+    const bool has_row = index < source.items.value && image < images && is_below(h, source.rows.size);
+    return {has_row ? image * int(source.tensor.n) + h * int(source.tensor.h) : 0, left + column * source.columns.step,
+            has_row, cells + image * source.image_pitch + row * source.rows.spread * source.row_pitch, column};
   }
 
-  // Items in the order of NCHW.
-  GPUCONV_DEVICE CellItem<T> planar_item(int index) const {
-    const auto [line, column] = divide(min(index, source.items - 1), source.columns.count);
-    const auto [plane, row] = divide(line, source.rows.count);
-    const auto [chunk, image] = divide(plane, source.images);
-    return item(chunk, image, row, column, index < source.items);
+  GPUCONV_DEVICE CellOrigin origin(const CellItem& item, int further = 0) const {
+    const int w = cell_of(item.column + further, source.columns.size);
+    const bool exists = item.has_row && is_below(w, source.columns.size);
+    return {exists ? item.row + w * int(source.tensor.w) : 0, exists};
   }
 
-  GPUCONV_DEVICE CellItem<T> item(int chunk, int image, int row, int column, bool active) const {
-    const TensorRef& tensor = source.tensor;
-    const int h = unpad(top + row, source.rows.size, source.padding_mode), channel = chunk * kPerChunk<T>;
-    const bool inside = active && image < images && within(h, source.rows.size);
-    const int along = column * source.columns.step;
-    return {data + (inside ? image * int(tensor.n) + channel * int(tensor.c) + h * int(tensor.h) : 0),
-            left + along,
-            inside ? channels - channel : 0,
-            cells + image * source.image_pitch + (source.rows.shift + row * source.rows.spread) * source.row_pitch +
-                chunk * source.chunk_pitch,
-            column,
-            active};
+  GPUCONV_DEVICE int target(const CellItem& item, int position) const {
+    return item.cells + column_offset(source, source.columns.shift + position * source.columns.spread);
+  }
+
+  // The mode is tested first, since all threads agree on it.
+  GPUCONV_DEVICE int cell_of(int coordinate, int size) const {
+    return source.padding_mode == PaddingMode::zeros ? coordinate : unpad(coordinate, size, source.padding_mode);
+  }
+
+  // kCount channels, each read as one V; zeros where there is none. With kWhole, all of them exist if the first does.
+  template <class V, int kCount, bool kWhole = false>
+  GPUCONV_DEVICE Pack<unsigned, kCount> read(const CellOrigin& origin, int first = 0) const {
+    const int live = origin.exists ? channels - first : 0, stride = source.tensor.c;
+    const T* at = data + origin.offset + int64(first) * stride;
+    Pack<unsigned, kCount> values;
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) values[c] = load_global<V>(at + int64(c) * stride, (kWhole ? 0 : c) < live);
+    return values;
   }
 };
-
-GPUCONV_DEVICE int cell_offset(const CellSource& source, int position) {
-  return column_offset(source, source.columns.shift + position * source.columns.spread);
-}
-
-// kCount channels of the item at `column`, each read as one V; zeros where there is no such element.
-template <class V, int kCount, class T>
-GPUCONV_DEVICE Pack<unsigned, kCount> read_channels(const CellSource& source, const CellItem<T>& item, int column) {
-  const int w = unpad(column, source.columns.size, source.padding_mode);
-  const int live = within(w, source.columns.size) ? item.channels : 0;
-  const T* first = item.row + int64(w) * int(source.tensor.w);
-  Pack<unsigned, kCount> values;
-#pragma unroll
-  for (int c = 0; c < kCount; ++c) values[c] = load_global<V>(first + c * int(source.tensor.c), c < live);
-  return values;
-}
 
 // Selectors for __byte_perm: the low, or the high, halves of two registers.
 constexpr unsigned kLowHalves = 0x5410, kHighHalves = 0x7632;
@@ -93,78 +88,71 @@ GPUCONV_DEVICE Chunk pack_cell(const Pack<unsigned, 8>& values, unsigned halves 
   return cell;
 }
 
-// One element at a time, for any strides.
-template <class T>
-struct ChannelReader {
-  using Values = Pack<unsigned, kPerChunk<T>>;
-
-  static GPUCONV_DEVICE Values read(const CellSource& source, const CellItem<T>& item) {
-    return read_channels<ElementBits<T>, kPerChunk<T>>(source, item, item.column);
-  }
-  static GPUCONV_DEVICE void write(const CellSource& source, const CellItem<T>& item, const Values& values) {
-    store_shared(item.cells + cell_offset(source, item.position), pack_cell(values), item.active);
-  }
-};
-
-// Two 16-bit pixels of an NCHW row at a time, so that a warp reads whole 128-byte lines.
-template <class T>
-struct ChannelWordReader {
-  using Values = Pack<unsigned, 8>;
-
-  static GPUCONV_DEVICE Values read(const CellSource& source, const CellItem<T>& item) {
-    return read_channels<unsigned, 8>(source, item, item.column);
-  }
-  static GPUCONV_DEVICE void write(const CellSource& source, const CellItem<T>& item, const Values& values) {
-    // Eight lanes that write every other cell would share banks, so four of them begin with their second pixel.
-    const int first = threadIdx.x / 4 & source.phases.value & 1;
-#pragma unroll
-    for (int turn = 0; turn < 2; ++turn) {
-      const int pixel = first ^ turn;
-      store_shared(item.cells + cell_offset(source, 2 * item.position + pixel),
-                   pack_cell(values, pixel ? kHighHalves : kLowHalves), item.active);
-    }
-  }
-};
-
-// Each thread reads kBatch items before it writes any, to keep their loads in flight together.
-template <class Reader, int kBatch, class T>
+// For any strides. A thread has 32 channels of an item in flight at once, and adjacent lanes take adjacent items.
+// Items of two 16-bit pixels let a warp read whole 128-byte lines of NCHW; they need whole cells of channels.
+template <int kPixels, class T>
 GPUCONV_DEVICE void gather_cells(const CellRegion<T>& region) {
+  using Bits = Select<kPixels == 2, unsigned, ElementBits<T>>;
+  constexpr int kChunks = 32 / kPerChunk<T>;
+  const CellSource& source = region.source;
+  // Eight lanes that write every other cell would share banks, so four of them begin with their second pixel.
+  const int first_pixel = threadIdx.x / 4 & source.phases.value & (kPixels - 1);
 #pragma unroll 1
-  for (int first = 0; first < region.source.items; first += kBatch * blockDim.x) {
-    CellItem<T> items[kBatch];
-    typename Reader::Values values[kBatch];
+  for (int index = threadIdx.x; index < source.items.value * ceil_div(source.chunks.value, kChunks);
+       index += blockDim.x) {
+    const auto [batch, pixel] = divide(index, source.items);
+    const CellItem item = region.item(pixel);
+    const CellOrigin origin = region.origin(item);
+    Pack<unsigned, kPerChunk<T>> values[kChunks];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      items[i] = region.planar_item(first + i * blockDim.x + threadIdx.x);
-      values[i] = Reader::read(region.source, items[i]);
+    for (int i = 0; i < kChunks; ++i) {
+      values[i] = region.template read<Bits, kPerChunk<T>, kPixels == 2>(origin, 32 * batch + i * kPerChunk<T>);
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) Reader::write(region.source, items[i], values[i]);
+    for (int turn = 0; turn < kPixels; ++turn) {
+      const int which = first_pixel ^ turn, target = region.target(item, kPixels * item.position + which);
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        const int chunk = kChunks * batch + i;
+        store_shared(dynamic_shared() + target + chunk * source.chunk_pitch,
+                     pack_cell(values[i], which ? kHighHalves : kLowHalves), chunk < source.chunks.value);
+      }
+    }
   }
 }
 
-// Channels_last memory holds cells already.
+// Channels_last memory holds cells already. Each lane locates one pixel, and the warp copies all 32 in memory order.
 template <class T>
 GPUCONV_DEVICE void copy_cells(const CellRegion<T>& region) {
+  constexpr int kPadding = 1;  // No cell begins at an odd offset.
   const CellSource& source = region.source;
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll 1
+  for (int first = threadIdx.x - lane; first < source.items.value; first += blockDim.x) {
+    const CellItem item = region.item(first + lane);
+    const CellOrigin origin = region.origin(item);
+    const int own_offset = origin.exists ? origin.offset : kPadding, own_target = region.target(item, item.position);
+    const int count = min(source.items.value - first, kWarpSize) * source.chunks.value;
 #pragma unroll 2
-  for (int index = threadIdx.x; index < source.items; index += blockDim.x) {
-    const auto [pixel, chunk] = divide(index, source.chunks);
-    const CellItem<T> item = region.item(chunk, pixel, true);
-    const int w = unpad(item.column, source.columns.size, source.padding_mode);
-    const bool inside = item.channels > 0 && within(w, source.columns.size);
-    copy_async<kCellBytes>(item.cells + cell_offset(source, item.position),
-                           inside ? item.row + w * int(source.tensor.w) : source.tensor.data, inside ? kCellBytes : 0);
+    for (int done = 0; done < count; done += kWarpSize) {
+      const auto [pixel, chunk] = divide(done + lane, source.chunks);
+      const int offset = __shfl_sync(kFullWarp, own_offset, pixel), target = __shfl_sync(kFullWarp, own_target, pixel);
+      const bool exists = offset != kPadding && chunk * kPerChunk<T> < region.channels;
+      if (done + lane < count) {
+        copy_async<kCellBytes>(dynamic_shared() + target + chunk * source.chunk_pitch,
+                               region.data + (exists ? offset + chunk * kPerChunk<T> : 0), exists ? kCellBytes : 0);
+      }
+    }
   }
 }
 
-template <int kBatch, class T>
+template <class T>
 GPUCONV_DEVICE void load_cells(const CellRegion<T>& region) {
   if (region.source.load == CellLoad::copy) return copy_cells(region);
   if constexpr (sizeof(T) == 2) {
-    if (region.source.load == CellLoad::channel_words) return gather_cells<ChannelWordReader<T>, kBatch>(region);
+    if (region.source.load == CellLoad::channel_words) return gather_cells<2>(region);
   }
-  gather_cells<ChannelReader<T>, kBatch>(region);
+  gather_cells<1>(region);
 }
 
 }  // namespace gpuconv

@@ -52,49 +52,62 @@ struct FilterEntry {
   bool exists;  // Not so between the groups of a bundle, nor in the filling around the real taps and channels.
 };
 
-// Where element `e` of a term of a row lies in the filter tensor.
+// Where the elements of one term of one row lie in the filter tensor.
 template <class Layer>
-GPUCONV_DEVICE FilterEntry filter_entry(const FilterMatrix& matrix, int row, int index, int e) {
-  const RowOutput output = row_output<Layer::kPhased>(matrix, row);
-  const FilterTerm term = filter_term(matrix, index);
-  const auto [group, filter] = divide(output.channel, matrix.group_filters);
-  const int first_channel = divide(group, matrix.bundle_groups).remainder * matrix.group_channels;
-  const int c = Layer::kPaired ? e % 4 : term.chunk * Layer::kPerCell + e - first_channel;
-  const int r = matrix.rows.start + term.row * matrix.rows.step + output.row_phase;
-  const int s =
-      matrix.columns.start + term.column * matrix.columns.step + (Layer::kPaired ? e / 4 : output.column_phase);
-  return {group * matrix.group_stride + filter * matrix.filter_stride + c * matrix.channel_stride +
-              r * matrix.rows.stride + s * matrix.columns.stride,
-          index < matrix.terms && within(c, matrix.group_channels) && within(r, matrix.rows.size) &&
-              within(s, matrix.columns.size)};
-}
+struct FilterCell {
+  const FilterMatrix& matrix;
+  int offset, channel, column;  // Of its first element.
+  bool has_row;
 
-// Gathers a block's strips into shared memory, [strip][row][term], from a filter of any strides.
+  GPUCONV_DEVICE FilterCell(const FilterMatrix& matrix, int row, int index) : matrix(matrix) {
+    const RowOutput output = row_output<Layer::kPhased>(matrix, row);
+    const FilterTerm term = filter_term(matrix, index);
+    const auto [group, filter] = divide(output.channel, matrix.group_filters);
+    const int r = matrix.rows.start + term.row * matrix.rows.step + output.row_phase;
+    channel = term.chunk * Layer::kPerCell - divide(group, matrix.bundle_groups).remainder * matrix.group_channels;
+    column = matrix.columns.start + term.column * matrix.columns.step + output.column_phase;
+    offset = group * matrix.group_stride + filter * matrix.filter_stride + channel * matrix.channel_stride +
+             r * matrix.rows.stride + column * matrix.columns.stride;
+    has_row = (index < matrix.terms) & is_below(r, matrix.rows.size);
+  }
+
+  GPUCONV_DEVICE FilterEntry entry(int e) const {
+    const int c = Layer::kPaired ? e % 4 : e, s = Layer::kPaired ? e / 4 : 0;
+    return {offset + c * matrix.channel_stride + s * matrix.columns.stride,
+            bool(has_row & is_below(channel + c, matrix.group_channels) & is_below(column + s, matrix.columns.size))};
+  }
+};
+
+// Gathers a block's strips into shared memory, [strip][row][term], from a filter of any strides. Adjacent lanes take
+// adjacent terms, or in dgrad adjacent rows, since those are the closest in memory.
 template <class Layer, class T>
 GPUCONV_DEVICE void stage_filter(const TiledForwardParams& p, int first_strip) {
-  constexpr int kBatch = 4;
-  const int items = p.block_strips.value * p.strips.width.value * p.padded_terms.value;
+  constexpr int kBatch = 3;
+  const T* filter = static_cast<const T*>(p.filter.data);
+  const int items = p.block_strips.value * p.strips.width.value * p.padded_terms;
 #pragma unroll 1
-  for (int first = 0; first < items; first += kBatch * blockDim.x) {
+  for (int first = threadIdx.x; first < items; first += kBatch * blockDim.x) {
     Pack<unsigned, kPerChunk<T>> values[kBatch];
     int targets[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int item = first + i * blockDim.x + threadIdx.x;
-      const auto [line, term] = divide(item, p.padded_terms);
+      const int item = first + i * blockDim.x;
+      const auto [outer, inner] = divide(min(item, items - 1), p.filter_line);
+      const int line = p.transposed ? inner : outer, term = p.transposed ? outer : inner;
       const auto [local, row] = divide(line, p.strips.width);
       const FilterStrip strip = filter_strip(p.strips, first_strip + local);
-      targets[i] = item < items ? line * p.filter_pitch + term * kCellBytes : -1;
+      FilterCell<Layer> cell(p.filter, strip.first + row, term);
+      cell.has_row &= (item < items) & (row < strip.count);
+      targets[i] = p.filter_offset + line * p.filter_pitch + term * kCellBytes;
 #pragma unroll
       for (int e = 0; e < kPerChunk<T>; ++e) {
-        const FilterEntry entry = filter_entry<Layer>(p.filter, strip.first + row, term, e);
-        values[i][e] = load_global<ElementBits<T>>(static_cast<const T*>(p.filter.data) + entry.offset,
-                                                   item < items && row < strip.count && entry.exists);
+        const FilterEntry entry = cell.entry(e);
+        values[i][e] = load_global<ElementBits<T>>(filter + entry.offset, entry.exists);
       }
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      store_shared(dynamic_shared() + p.filter_offset + targets[i], pack_cell(values[i]), targets[i] >= 0);
+      store_shared(dynamic_shared() + targets[i], pack_cell(values[i]), first + i * blockDim.x < items);
     }
   }
 }

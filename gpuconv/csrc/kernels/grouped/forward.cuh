@@ -29,7 +29,7 @@ GPUCONV_DEVICE void multiply_bundle(const TiledForwardParams& p, const TaskOpera
                                     : (lane % 8 + lane / 16 * 8) * p.filter_pitch + lane / 8 % 2 * kCellBytes);
   int offset = load_shared<int>(terms);
 #pragma unroll 1
-  for (int term = 0; term < p.padded_terms.value; term += 2, filter += 2 * kCellBytes) {
+  for (int term = 0; term < p.padded_terms; term += 2, filter += 2 * kCellBytes) {
     typename Math::Fragment b[(kTiles + 1) / 2];
     if constexpr (kTiles == 1) {
       b[0] = Math::prepare({load_shared<unsigned>(filter), load_shared<unsigned>(filter + kCellBytes)});
@@ -134,7 +134,7 @@ GPUCONV_DEVICE void stage_constants(const TiledForwardParams& p, int first_strip
   stage_filter<Layer, T>(p, first_strip);
   store_shared(shared + p.bias_offset + threadIdx.x * sizeof(float), bias, has_strip);
   // The main loop reads one step ahead. Terms past the last repeat its cell, against zeros.
-  for (int term = threadIdx.x; term < p.padded_terms.value + 2; term += blockDim.x) {
+  for (int term = threadIdx.x; term < p.padded_terms + 2; term += blockDim.x) {
     store_shared(shared + p.terms_offset + term * sizeof(int),
                  term_offset(p.filter, p.source, min(term, p.filter.terms - 1)));
   }
@@ -147,11 +147,11 @@ __device__ void tiled_forward(const TiledForwardParams& p) {
   const Division block = divide(blockIdx.x, p.grid.slices);
   const int first_strip = block.remainder * p.block_strips.value;
   const int first_bundle = filter_strip(p.strips, first_strip).bundle;
-  const auto load = [&](const PixelTile& tile, int stage, bool is_first) {
-    Layer::template load<4>(CellRegion<T>(p.source, tile, first_bundle * p.filter.chunks.value * kPerChunk<T>, stage));
+  const auto load = [&](const GridTile& tile, int stage, bool is_first) {
+    Layer::load(CellRegion<T>(p.source, tile, first_bundle * p.filter.chunks.value * kPerChunk<T>, stage));
     if (is_first) stage_constants<Layer, T>(p, first_strip);
   };
-  const auto compute = [&](const PixelTile& tile, int stage) {
+  const auto compute = [&](const GridTile& tile, int stage) {
 #pragma unroll 1
     for (int index = threadIdx.x / kWarpSize; index < p.tasks; index += blockDim.x / kWarpSize) {
       const auto [run, local] = divide(index, p.block_strips);

@@ -13,14 +13,11 @@ struct GroupedLayer {
   static constexpr bool kPhased = false;  // A pixel has an output per stride phase.
   static constexpr bool kPools = false;
 
-  template <int kBatch>
-  static GPUCONV_DEVICE void load(const CellRegion<T>& region) {
-    load_cells<kBatch>(region);
-  }
+  static GPUCONV_DEVICE void load(const CellRegion<T>& region) { load_cells(region); }
 
   static GPUCONV_DEVICE void store(const TiledForwardParams& p, const ForwardTask& task, int first_pixel, float* staged,
                                    const TaskSums& sums) {
-    store_sums<T>(p, task, first_pixel, staged, sums);
+    store_staged<T>(p, task, first_pixel, staged, sums);
   }
 };
 

@@ -5,8 +5,8 @@
 
 namespace gpuconv {
 
-// How a tile's cells are filled; see grouped/cells.cuh and stem/pairs.cuh.
-enum class CellLoad { copy, channels, channel_words, pairs, pair_words };
+// How a tile's cells are filled; see grouped/cells.cuh and stem/image.cuh.
+enum class CellLoad { copy, channels, channel_words, pairs, pair_words, packed_pairs };
 
 // Along one axis, tile t reads `count` items, of which item i begins at coordinate t * advance + start + i * step.
 // The j-th coordinate that it reads goes to position shift + j * spread in shared memory.
@@ -23,15 +23,14 @@ struct CellSource {
   PaddingMode padding_mode;
   int batch, channels;
   CellAxis rows, columns;
-  Divisor images, chunks, phases;
-  int items;
+  Divisor items, chunks, phases;
   int pair_gap;                                                  // Columns between the two halves of a paired cell.
   int offset, image_pitch, row_pitch, chunk_pitch, phase_pitch;  // Bytes.
 };
 
 // Pixels, cut into tiles of images x rows x columns. A block keeps to one slice of the channels, and takes every
 // `workers`-th tile.
-struct PixelGrid {
+struct TileGrid {
   int batch, height, width;
   int images;
   Divisor rows, columns;
@@ -75,14 +74,16 @@ struct DefinedAxis {
 
 struct TiledForwardParams {
   CellSource source;
-  PixelGrid grid;
+  TileGrid grid;
   FilterMatrix filter;
   FilterStrips strips;
   TensorRef output;
   Epilogue epilogue;
   Epilogue before_pool;  // An activation that does not commute with the maximum.
   DefinedAxis rows, columns;
-  Divisor block_strips, padded_terms;
+  Divisor block_strips;
+  Divisor filter_line;  // The rows, for dgrad, or else the terms, of the block's filter matrix.
+  int padded_terms;
   int tasks, transposed, pool, channels_last, vector;
   int filter_offset, filter_pitch, bias_offset, terms_offset, staging_offset;  // Bytes of shared memory.
 };
@@ -90,7 +91,7 @@ struct TiledForwardParams {
 // `filter.data` holds a float32 gradient per split, with the bias gradient at `bias_index`, if that is not 0.
 struct TiledWgradParams {
   CellSource x, y;
-  PixelGrid grid;
+  TileGrid grid;
   FilterMatrix filter;
   FilterStrips strips;
   Divisor block_tasks, term_slices;

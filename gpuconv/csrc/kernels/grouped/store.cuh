@@ -12,7 +12,7 @@ constexpr int kStagedBytes = 32 * kStagedPitch * sizeof(float);
 
 // What a warp computes at a time: 64 pixels of a tile (32 columns of two rows when pooling) for one strip of filters.
 struct ForwardTask {
-  PixelTile tile;
+  GridTile tile;
   int first_pixel;
   FilterStrip strip;
 };
@@ -65,8 +65,8 @@ GPUCONV_DEVICE void store_vectors(const TiledForwardParams& p, const float* stag
 
 // Stores the first two pixel tiles of `sums`, which begin `first_pixel` pixels into the task's tile.
 template <class T>
-GPUCONV_DEVICE void store_sums(const TiledForwardParams& p, const ForwardTask& task, int first_pixel, float* staged,
-                               const float (&sums)[4][4][4]) {
+GPUCONV_DEVICE void store_staged(const TiledForwardParams& p, const ForwardTask& task, int first_pixel, float* staged,
+                                 const float (&sums)[4][4][4]) {
   const TensorRef& output = p.output;
   const int lane = threadIdx.x % kWarpSize, filters = task.strip.count;
   const TilePixel pixel = tile_pixel(p.grid, task.tile, first_pixel + (lane << p.pool));
@@ -97,7 +97,7 @@ struct OutputPlace {
   bool exists;
 };
 
-GPUCONV_DEVICE OutputPlace output_place(const TiledForwardParams& p, const PixelTile& tile, int index,
+GPUCONV_DEVICE OutputPlace output_place(const TiledForwardParams& p, const GridTile& tile, int index,
                                         const RowOutput& row) {
   const TilePixel pixel = tile_pixel(p.grid, tile, index);
   const int h =

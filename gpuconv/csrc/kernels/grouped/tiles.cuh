@@ -9,8 +9,11 @@ namespace gpuconv {
 
 constexpr int kCellBytes = 16;
 
+// 0 <= i < size, in one comparison.
+GPUCONV_DEVICE bool is_below(int i, int size) { return unsigned(i) < unsigned(size); }
+
 // A tile's first image, and its place among the tiles of that image.
-struct PixelTile {
+struct GridTile {
   int image, row, column;
 };
 
@@ -20,14 +23,14 @@ struct TilePixel {
   bool exists;
 };
 
-GPUCONV_DEVICE PixelTile pixel_tile(const PixelGrid& grid, int index) {
+GPUCONV_DEVICE GridTile grid_tile(const TileGrid& grid, int index) {
   const auto [upper, column] = divide(index, grid.column_tiles);
   const auto [image, row] = divide(upper, grid.row_tiles);
   return {image * grid.images, row, column};
 }
 
 // An index past the tile's end stands on its last pixel.
-GPUCONV_DEVICE TilePixel tile_pixel(const PixelGrid& grid, const PixelTile& tile, int index) {
+GPUCONV_DEVICE TilePixel tile_pixel(const TileGrid& grid, const GridTile& tile, int index) {
   const auto [upper, column] = divide(min(index, grid.pixels - 1), grid.columns);
   const auto [image, row] = divide(upper, grid.rows);
   return {image, row, column,
@@ -35,7 +38,7 @@ GPUCONV_DEVICE TilePixel tile_pixel(const PixelGrid& grid, const PixelTile& tile
               tile.column * grid.columns.value + column < grid.width};
 }
 
-GPUCONV_DEVICE int window_offset(const PixelGrid& grid, const CellSource& source, const TilePixel& pixel) {
+GPUCONV_DEVICE int window_offset(const TileGrid& grid, const CellSource& source, const TilePixel& pixel) {
   return pixel.image * source.image_pitch + pixel.row * grid.window_pitch + pixel.column * kCellBytes;
 }
 
@@ -48,7 +51,7 @@ GPUCONV_DEVICE int column_offset(const CellSource& source, int column) {
 // Calls load(tile, stage, is_first) and then compute(tile, stage) for each of a worker's tiles. `stage` is an offset
 // into shared memory. With two stages, loads run one tile ahead.
 template <class Load, class Compute>
-GPUCONV_DEVICE void for_each_tile(const PixelGrid& grid, int worker, Load load, Compute compute) {
+GPUCONV_DEVICE void for_each_tile(const TileGrid& grid, int worker, Load load, Compute compute) {
   // Cells that no load fills (padding, and the holes of a strided dgrad) are in the same places in every tile.
   for (int at = threadIdx.x * kCellBytes; at < grid.stages * grid.stage_bytes; at += blockDim.x * kCellBytes) {
     store_shared(dynamic_shared() + at, Chunk{});
@@ -58,13 +61,13 @@ GPUCONV_DEVICE void for_each_tile(const PixelGrid& grid, int worker, Load load, 
 #pragma unroll 1
   for (int next = worker; next - lead < grid.tiles; next += grid.workers) {
     __syncthreads();  // The stage is cleared, and nobody reads it any more.
-    if (next < grid.tiles) load(pixel_tile(grid, next), stage, next == worker);
+    if (next < grid.tiles) load(grid_tile(grid, next), stage, next == worker);
     commit_copies();
     stage ^= other;
     if (next - lead < worker) continue;
     lead ? wait_copies<1>() : wait_copies<0>();
     __syncthreads();  // Every thread's cells have landed.
-    compute(pixel_tile(grid, next - lead), stage);
+    compute(grid_tile(grid, next - lead), stage);
   }
 }
 

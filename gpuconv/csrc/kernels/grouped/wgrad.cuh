@@ -84,7 +84,7 @@ GPUCONV_DEVICE WgradTask wgrad_task(const TiledWgradParams& p, int index) {
 }
 
 // Each pixel's window as an offset into shared memory, for whole steps of 16 pixels.
-GPUCONV_DEVICE void stage_windows(const TiledWgradParams& p, const PixelTile& tile, int stage) {
+GPUCONV_DEVICE void stage_windows(const TiledWgradParams& p, const GridTile& tile, int stage) {
   for (int index = threadIdx.x; index < ceil_div(p.grid.pixels, 16) * 16; index += blockDim.x) {
     const TilePixel pixel = tile_pixel(p.grid, tile, index);
     store_shared(dynamic_shared() + stage + p.windows_offset + index * sizeof(int),
@@ -128,7 +128,7 @@ GPUCONV_DEVICE void store_split(const TiledWgradParams& p, const WgradTask& task
       const int row = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, filter = task.strip.first + row;
       const int summed = 16 * m + WgradFragments<T>::summed(i / 2 % 2);
       const int term = task.first_term + summed / kPerChunk<T>, e = summed % kPerChunk<T>;
-      const FilterEntry entry = filter_entry<Layer>(p.filter, filter, term, e);
+      const FilterEntry entry = FilterCell<Layer>(p.filter, filter, term).entry(e);
       const bool is_bias = p.bias_index && term == p.filter.terms && e == 0;
       store_global(partials + (is_bias ? p.bias_index + filter : entry.offset), sums[0][i / 4][i % 4],
                    row < task.strip.count && (is_bias || entry.exists));
@@ -159,12 +159,12 @@ __device__ void tiled_wgrad(const TiledWgradParams& p) {
   store_shared(dynamic_shared() + p.ones_offset + threadIdx.x * sizeof(T), narrow<T>(1.0f), threadIdx.x < kPerChunk<T>);
 
   float sums[kTermTiles][kTiles][4] = {};
-  const auto load = [&](const PixelTile& tile, int stage, bool) {
-    load_cells<4>(CellRegion<T>(p.y, tile, first.first, stage));
-    Layer::template load<4>(CellRegion<T>(p.x, tile, first.bundle * p.filter.chunks.value * kPerChunk<T>, stage));
+  const auto load = [&](const GridTile& tile, int stage, bool) {
+    load_cells(CellRegion<T>(p.y, tile, first.first, stage));
+    Layer::load(CellRegion<T>(p.x, tile, first.bundle * p.filter.chunks.value * kPerChunk<T>, stage));
     stage_windows(p, tile, stage);
   };
-  const auto compute = [&](const PixelTile&, int stage) {
+  const auto compute = [&](const GridTile&, int stage) {
     if (works) accumulate_tile<Math>(p, stage, part, (task.strip.first - first.first) / kPerChunk<T>, offsets, sums);
   };
   for_each_tile(p.grid, block.quotient, load, compute);

@@ -2,26 +2,17 @@
 #pragma once
 
 #include "grouped/layer.cuh"
-#include "stem/pairs.cuh"
+#include "stem/image.cuh"
 
 namespace gpuconv {
 
-// fprop and wgrad. Four float32 channels fill a cell by themselves.
+// fprop and wgrad.
 template <class T>
 struct StemLayer : GroupedLayer<T> {
   static constexpr bool kPaired = kIsHalfWidth<T>;
   static constexpr bool kPools = true;
 
-  template <int kBatch>
-  static GPUCONV_DEVICE void load(const CellRegion<T>& region) {
-    if constexpr (!kPaired) {
-      gather_cells<ChannelReader<T>, kBatch>(region);
-    } else if (region.source.load == CellLoad::pair_words) {
-      gather_cells<PairWordReader<T>, kBatch>(region);
-    } else {
-      gather_cells<PairReader<T>, kBatch>(region);
-    }
-  }
+  static GPUCONV_DEVICE void load(const CellRegion<T>& region) { load_image(region); }
 
   // Leaves the 16 maxima of a task in its first pixel tile. The sums are finite, so fmaxf drops nothing.
   static GPUCONV_DEVICE void pool(TaskSums& sums, const Epilogue& before) {

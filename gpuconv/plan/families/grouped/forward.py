@@ -9,7 +9,7 @@ from gpuconv.plan.cost import MEMORY_LATENCY, ceil_div, predict, round_up
 from gpuconv.plan.device import REGISTERS_PER_SM, Device
 from gpuconv.plan.epilogue import epilogue, output_vector
 from gpuconv.plan.families.grouped.lowering import CELL_BYTES, Lowering, filter_matrix, filter_strips
-from gpuconv.plan.families.grouped.tiling import CellTile, Tiling, cut, pixel_grid, share_out, window_tile
+from gpuconv.plan.families.grouped.tiling import CellTile, Tiling, cut, share_out, tile_grid, window_tile
 from gpuconv.plan.precision import MATHS
 from gpuconv.plan.structs import tensor_ref
 from gpuconv.plan.types import Candidate, Plan, Variant
@@ -106,7 +106,7 @@ def _plan(
         workers * filters.slices,
         stages * tile.nbytes + _constant_bytes(filters),
         source=tile.struct("y" if transposed else "x", 0, problem.padding_mode, lowering.columns.pair_gap),
-        grid=pixel_grid(
+        grid=tile_grid(
             lowering, tiling, tile, slices=filters.slices, workers=workers, stage_bytes=tile.nbytes, stages=stages
         ),
         filter=filter_matrix(lowering, "w", problem.w, (tile.rows.first, tile.columns.first), inner),
@@ -117,6 +117,7 @@ def _plan(
         rows=rows,
         columns=columns,
         block_strips=filters.strips,
+        filter_line=filters.strips * filters.width if transposed else round_up(lowering.terms, 2),
         padded_terms=round_up(lowering.terms, 2),
         tasks=ceil_div(tiling.pixels, 64 >> problem.pool) * filters.strips,
         transposed=transposed,

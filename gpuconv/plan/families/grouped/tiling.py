@@ -1,14 +1,12 @@
 """Cutting the pixels into tiles, and laying a tile out in shared memory."""
 
-from math import lcm
+from math import ceil, lcm
 from typing import Any, NamedTuple
 
 from gpuconv.plan.cost import MEMORY_LATENCY, ceil_div, round_up
 from gpuconv.plan.families.grouped.lowering import CELL_BYTES, INDEX_LIMIT, Axis, Lowering
 from gpuconv.plan.structs import tensor_ref
 from gpuconv.shapes.view import View
-
-_GATHER_BATCH = 4  # items that a thread has in flight
 
 
 class Tiling(NamedTuple):
@@ -83,9 +81,11 @@ def _load(view: View, columns: Axis, zeros: bool, stem: bool) -> str:
     if not stem and view.strides[1] == 1 and view.vector(1) * view.itemsize == CELL_BYTES:
         return "copy"
     words = view.itemsize == 2 and zeros and view.vector(3) > 1
-    if columns.pair_gap:
-        return "pair_words" if words and columns.unit == 2 else "pairs"
-    return "channel_words" if words else "channels"
+    if not columns.pair_gap:
+        return "channel_words" if words and view.shape[1] % 8 == 0 else "channels"
+    if columns.unit == 2 and zeros and view.shape[1] == 3 and view.vector(1, 3) > 1:
+        return "packed_pairs"
+    return "pair_words" if words and columns.unit == 2 else "pairs"
 
 
 class CellTile(NamedTuple):
@@ -106,17 +106,19 @@ class CellTile(NamedTuple):
 
     @property
     def items(self) -> int:
-        return self.images * self.chunks * self.rows.items * self.columns.items
+        return self.images * self.rows.items * self.columns.items
 
     @property
     def cycles(self) -> float:
         """How long loading it keeps an SM busy."""
-        return self.items * (0.4 if self.load == "copy" else 0.7)
+        return self.items * (0.6 + self.chunks * (0.2 if self.load == "copy" else 0.4))
 
     def latency(self, threads: int, stages: int) -> int:
         if self.load == "copy":
             return MEMORY_LATENCY * (3 if stages == 1 else 0)
-        return MEMORY_LATENCY * ceil_div(self.items, _GATHER_BATCH * threads)
+        # A thread has four cells of an image in flight, or 32 channels.
+        batches = self.items / 4 if self.chunks == 1 else self.items * ceil_div(self.chunks, 2 * self.view.itemsize)
+        return MEMORY_LATENCY * ceil(batches / threads)
 
     def struct(self, role: str, offset: int = 0, padding_mode: str = "zeros", pair_gap: int = 0) -> dict[str, Any]:
         """The `CellSource` struct."""
@@ -130,7 +132,6 @@ class CellTile(NamedTuple):
             "channels": self.view.shape[1],
             "rows": dict(zip(fields, self.rows, strict=False)),
             "columns": dict(zip(fields, self.columns, strict=False)),
-            "images": self.images,
             "chunks": self.chunks,
             "phases": self.phases,
             "items": self.items,
@@ -182,8 +183,8 @@ def share_out(tiles: int, slices: int, blocks: int) -> tuple[int, int]:
     return ceil_div(tiles, turns), turns
 
 
-def pixel_grid(lowering: Lowering, tiling: Tiling, tile: CellTile, **schedule: int) -> dict[str, int]:
-    """The `PixelGrid` struct."""
+def tile_grid(lowering: Lowering, tiling: Tiling, tile: CellTile, **schedule: int) -> dict[str, int]:
+    """The `TileGrid` struct."""
     return {
         "batch": lowering.source.shape[0],
         "height": lowering.rows.pixels,

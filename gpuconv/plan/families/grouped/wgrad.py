@@ -8,7 +8,7 @@ from gpuconv.plan.cost import ceil_div, predict, round_up
 from gpuconv.plan.device import REGISTERS_PER_SM, Device
 from gpuconv.plan.epilogue import WORKSPACE_BYTES, combine, combine_seconds
 from gpuconv.plan.families.grouped.lowering import CELL_BYTES, Lowering, filter_matrix, filter_strips
-from gpuconv.plan.families.grouped.tiling import CellTile, Tiling, cut, pixel_grid, pixel_tile, share_out, window_tile
+from gpuconv.plan.families.grouped.tiling import CellTile, Tiling, cut, pixel_tile, share_out, tile_grid, window_tile
 from gpuconv.plan.precision import MATHS
 from gpuconv.plan.structs import Pointer
 from gpuconv.plan.types import Candidate, Plan, Variant
@@ -92,7 +92,7 @@ def _plan(
             stages * stage_bytes + CELL_BYTES,
             x=x.struct("x", 0, problem.padding_mode, lowering.columns.pair_gap),
             y=y.struct("y", x.nbytes),
-            grid=pixel_grid(
+            grid=tile_grid(
                 lowering, tiling, x, slices=work.slices, workers=workers, stage_bytes=stage_bytes, stages=stages
             ),
             filter=filter_matrix(lowering, "splits", split, (x.rows.first, x.columns.first)),

@@ -1,4 +1,4 @@
-"""Stems: dense layers over images of one to four channels, on the tiled kernels of the narrow groups."""
+"""Stems on the tiled kernels of the narrow groups."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from gpuconv.plan.families.grouped.forward import forward_candidates, forward_va
 from gpuconv.plan.families.grouped.lowering import Axis, Lowering, forward_axis, is_indexable, spread_axis
 from gpuconv.plan.families.grouped.wgrad import wgrad_candidates, wgrad_variants
 from gpuconv.plan.precision import precision
-from gpuconv.plan.types import Candidate, Family
+from gpuconv.plan.types import Candidate
 from gpuconv.shapes.conv import ConvProblem
 
 _HEADER, _WGRAD_WIDTH = "stem/layers.cuh", 32
@@ -17,6 +17,7 @@ FPROP = forward_variants("stem_fprop", "stem", _HEADER, "StemLayer")
 DGRAD = forward_variants("stem_dgrad", "stem", _HEADER, "StemGradientLayer")
 # Six warps divide evenly among the tasks of 3x3, 4x4 and 7x7 stems.
 WGRAD = wgrad_variants("stem", _HEADER, "StemLayer", _WGRAD_WIDTH, warps=6, blocks=2)
+VARIANTS = (*FPROP.values(), *DGRAD.values(), *WGRAD.values(), *COMBINE.values())
 
 
 def _paired(axis: Axis) -> Axis:
@@ -53,10 +54,10 @@ def _phased(problem: ConvProblem, axis: int) -> Axis:
     return Axis(size, pixels, 1, before, taps, tap_start=(taps - 1) * stride, tap_step=-stride)
 
 
-def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
+def candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
     filters, channels = problem.w.shape[:2]
     key = precision(problem)
-    if channels > 4 or problem.groups > 1 or key not in FPROP or not is_indexable(problem):
+    if not is_indexable(problem):
         return
     if problem.pass_ == "fprop":
         yield from forward_candidates(_lower_forward(problem), FPROP[key], device)
@@ -66,7 +67,3 @@ def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
         rows, columns = _phased(problem, 0), _phased(problem, 1)
         lowering = Lowering(problem, rows, columns, filters, channels, phases=problem.stride, phased=True)
         yield from forward_candidates(lowering, DGRAD[key], device)
-
-
-_VARIANTS = (*FPROP.values(), *DGRAD.values(), *WGRAD.values(), *COMBINE.values())
-FAMILIES = (Family("stem", ConvProblem, _VARIANTS, _candidates),)

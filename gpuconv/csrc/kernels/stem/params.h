@@ -1,0 +1,22 @@
+#pragma once
+
+#include "common/params.h"
+
+namespace gpuconv {
+
+struct UnfoldDimension {
+  Divisor size;
+  int64 stride;
+};
+
+// `matrix` is dense over the dimensions, of which the first is the innermost; the strides are those of `image`.
+// Sizes and strides count the pieces that a thread moves at once.
+struct UnfoldParams {
+  void* image;
+  void* matrix;
+  UnfoldDimension first, second, third, fourth, fifth;
+  int64 last_stride;
+  int count, folds;
+};
+
+}  // namespace gpuconv

@@ -1,0 +1,174 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuconv.backends.emulator.switch import stand_in_for
+from gpuconv.ops import conv as ops
+from gpuconv.plan.device import H100, RTX_4090
+from gpuconv.plan.epilogue import WORKSPACE_BYTES
+from gpuconv.plan.families.stem import patches
+from gpuconv.plan.planner import plan
+from gpuconv.plan.precision import MATHS
+from gpuconv.shapes.conv import PASSES
+from tests import narrow_cases
+from tests.conv_cases import CARDS, LAYOUTS, SMALL_CARD, Conv, arrange, assert_exact, check_pass, precision_of
+from tests.narrow_cases import OPERAND_ERRORS, PRECISIONS, VIEWS, layers, operands, problem_of
+
+STEMS = {
+    "resnet": Conv((2, 3, 22, 36), 64, (7, 7), 2, 3, bias=False),
+    "vgg": Conv((1, 3, 12, 160), 64, (3, 3), 1, 1),
+    "inception": Conv((2, 3, 23, 23), 32, (3, 3), 2),
+    "convnext": Conv((3, 3, 16, 24), 96, (4, 4), 4),
+    "alexnet": Conv((1, 3, 39, 39), 64, (11, 11), 4, 2),
+    "latents": Conv((1, 4, 6, 8), 200, (3, 3), 1, 1),
+    "digits": Conv((5, 1, 10, 10), 20, (5, 5)),
+}
+
+
+def kernels(launches):
+    return [launch.kernel for launch in launches]
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", STEMS)
+def test_stems_of_real_models_agree_with_pytorch(device, name, layout, pass_):
+    with stand_in_for(SMALL_CARD):
+        launches = check_pass(STEMS[name], pass_, device, torch.float16, layout)
+    assert launches[0].kernel.startswith(f"stem_{pass_}")
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@settings(max_examples=60)
+@given(
+    case=layers((3, 3, 1, 2, 4), (32, 5, 16, 24, 64, 72), (1,), (3, 3, 1, 2, 4, 7), (2, 1, 1, 2, 3, 4)),
+    precision=PRECISIONS,
+    layout=VIEWS,
+    card=st.sampled_from(CARDS),
+)
+def test_any_stem_agrees_with_pytorch(device, pass_, case, precision, layout, card):
+    if pass_ == "dgrad":  # Stride phases need adjacent taps.
+        case = Conv(case.input, case.filters, case.kernel, case.stride, case.padding, bias=case.bias)
+    with precision_of(precision) as dtype, stand_in_for(card):
+        check_pass(case, pass_, device, dtype, layout, only=["stem"])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("filters", [32, 21])
+def test_fprop_adds_a_residual_and_activates(device, layout, filters):
+    case = Conv((2, 3, 16, 16), filters, (3, 3), 2, 1)
+    check_pass(case, "fprop", device, torch.float16, layout, only=["stem"], residual=True, activation="leaky_relu")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("size", [(8, 160), (11, 15)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_fprop_pools_without_storing_the_full_map(device, layout, dtype, size, stride):
+    case = Conv((2, 3, *size), 40, (3, 3), stride, 1)
+    with stand_in_for(SMALL_CARD):
+        launches = check_pass(case, "fprop", device, dtype, layout, activation="relu", pool=True)
+    assert [launch.family for launch in launches] == ["stem"]
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_an_activation_that_falls_is_applied_before_pooling(device, spoiled):
+    case = Conv((1, 2, 10, 12), 8, (3, 3), 1, 1)
+    x, w, _ = operands(case)
+    x[0, 0, 4, 4] = torch.nan if spoiled else 0
+    options = "zeros", "leaky_relu", -2.0, True, False
+    got = ops.fprop(x.to(device).half(), w.to(device).half(), None, None, *case.geometry, *options)
+    want = torch.nn.functional.leaky_relu(case.reference(x, w, None), -2.0)
+    assert_exact(got, torch.nn.functional.max_pool2d(want, 2))
+
+
+@pytest.mark.parametrize("case", [STEMS["resnet"], Conv((2, 3, 16, 32), 24, (16, 16), 16)], ids=["resnet", "vit"])
+def test_an_nchw_image_meets_a_channels_last_model(device, case):
+    x, w, gradient = (tensor.requires_grad_() for tensor in operands(case))
+    y = case.reference(x, w, None)
+    image = x.detach().to(device).half()
+    filter, ours = (arrange(tensor.detach().to(device).half(), "nhwc") for tensor in (w, gradient))
+    got = ops.fprop(image, filter, None, None, *case.geometry, "zeros", "none", 0.0, False, None)
+    assert got.is_contiguous(memory_format=torch.channels_last)
+    assert_exact(got, y.detach())
+    got = ops.wgrad(image, ours, case.kernel, *case.geometry, "zeros", False, True)[0]
+    assert_exact(got, torch.autograd.grad(y, w, gradient)[0])
+
+
+@pytest.mark.parametrize("precision", MATHS)
+@pytest.mark.parametrize(
+    "case", [Conv((2, 3, 12, 14), 16, (7, 7), 2, 3), Conv((2, 3, 8, 10), 8, (3, 3), 2), Conv((2, 2, 6, 7), 8, (3, 3))]
+)
+def test_nan_and_infinity_stay_in_their_windows(device, case, precision):
+    with precision_of(precision) as dtype:
+        narrow_cases.check_values_that_are_not_finite(case, "stem", device, dtype, "nchw")
+
+
+@pytest.mark.parametrize("precision", MATHS)
+def test_random_values_are_within_rounding(device, precision):
+    with precision_of(precision) as dtype:
+        case = Conv((2, 3, 14, 14), 32, (7, 7), 2, 3)
+        narrow_cases.check_random_values(case, "stem", device, dtype, "nhwc", OPERAND_ERRORS[precision])
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize(
+    ("patch", "layout", "dtype"),
+    [
+        (16, "nchw", torch.float16),
+        (16, "nhwc+offset", torch.float16),
+        (14, "nchw+slice", torch.float32),
+        (14, "nhwc", torch.float16),
+        (32, "nchw+gaps", torch.float32),
+    ],
+)
+def test_large_patches_are_unfolded_for_a_gemm(device, pass_, patch, layout, dtype):
+    case = Conv((2, 3, 2 * patch, 3 * patch), 40, (patch, patch), patch)
+    launches = check_pass(case, pass_, device, dtype, layout)
+    assert any(kernel.startswith("stem_unfold") for kernel in kernels(launches))
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+def test_a_margin_that_no_patch_covers_is_left_out(device, pass_):
+    launches = check_pass(Conv((2, 3, 19, 27), 24, (8, 8), 8), pass_, device, torch.float16, "nchw")
+    assert launches[0].family == "stem"
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_patches_that_outgrow_the_workspace_go_in_parts(device, monkeypatch, pass_, layout):
+    case = Conv((19, 3, 7, 14), 9, (7, 7), 7)
+    monkeypatch.setattr(patches, "MATRIX_BYTES", 19 * 3 * 7 * 14)
+    launches = check_pass(case, pass_, device, torch.float16, layout, residual=True)
+    assert sum(kernel.startswith("stem_unfold") for kernel in kernels(launches)) >= 3
+
+
+FULL_SIZE = [
+    Conv((256, 3, 224, 224), 64, (7, 7), 2, 3),
+    Conv((64, 3, 224, 224), 64, (3, 3), 1, 1),
+    Conv((128, 3, 224, 224), 32, (3, 3), 2, 1),
+    Conv((128, 3, 224, 224), 96, (4, 4), 4),
+    Conv((128, 3, 299, 299), 32, (3, 3), 2),
+    Conv((1, 3, 1081, 1921), 128, (7, 7), 2, 3),
+    Conv((128, 3, 224, 224), 96, (11, 11), 4, 2),
+    Conv((512, 3, 224, 224), 1024, (16, 16), 16),
+    Conv((1, 3, 518, 518), 1536, (14, 14), 14),
+    Conv((256, 3, 224, 224), 768, (32, 32), 32),
+]
+
+
+@pytest.mark.parametrize("case", FULL_SIZE, ids=lambda case: f"{case.kernel[0]}x{case.kernel[1]}-{case.filters}")
+def test_full_size_stems_are_taken_within_the_workspace(case):
+    for pass_ in PASSES:
+        for layout in LAYOUTS:
+            for dtype, card in (("float16", H100), ("float32", H100), ("bfloat16", RTX_4090)):
+                planned = plan(problem_of(case, pass_, dtype, layout), card)
+                assert "stem" in [launch.family for launch in planned.launches], (pass_, layout, dtype)
+                assert sum(planned.scratch.values()) <= WORKSPACE_BYTES
+
+
+@pytest.mark.parametrize("pass_", ["fprop", "wgrad"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_resnet_stem_uses_its_sectors_and_banks(pass_, layout):
+    narrow_cases.check_memory_counters(problem_of(Conv((32, 3, 224, 224), 64, (7, 7), 2, 3), pass_, "float16", layout))
