@@ -100,7 +100,7 @@ def test_random_values_are_within_rounding(device, precision):
 def test_full_size_layers_are_taken_within_the_workspace(batch, width, groups, size):
     for pass_ in PASSES:
         for layout, stride in (("nchw", 1), ("nhwc", 1), ("nchw", 2), ("nhwc", 2)):
-            for dtype, card in (("float16", H100), ("float32", H100), ("float32", RTX_4090)):
+            for dtype, card in (("float16", H100), ("float32", H100), ("bfloat16", RTX_4090)):
                 planned = plan(problem_of(grouped(batch, size, width, groups, stride), pass_, dtype, layout), card)
                 assert planned.launches[0].family == "grouped", (pass_, layout, stride, dtype)
                 assert sum(planned.scratch.values()) <= WORKSPACE_BYTES

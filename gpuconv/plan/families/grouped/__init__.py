@@ -43,7 +43,8 @@ def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
     if key not in FORWARD or problem.pool or not _is_narrow(problem) or not is_indexable(problem):
         return
     lowering = lower_groups(problem)
-    if lowering.bundle_groups > 1 and lowering.bundle_groups * lowering.group_channels > _WIDEST_BUNDLE:
+    bundle_channels = lowering.bundle_groups * lowering.group_channels
+    if min(bundle_channels, lowering.bundle_filters) > _WIDEST_BUNDLE:
         return
     if problem.pass_ == "wgrad":
         width = next((width for width in WGRAD if width >= lowering.bundle_filters), 32)

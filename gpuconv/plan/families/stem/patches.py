@@ -68,9 +68,8 @@ def _part(problem: ConvProblem, order: tuple[int, ...], images: range, outermost
     x, w, y, residual = problem.x, problem.w, problem.y, problem.residual
     sizes = [w.shape[order[0]], w.shape[order[1]], len(outermost)]
     terms, shape = prod(sizes), (len(images), *y.shape[1:])
-    offsets = {
-        role: images.start * view.strides[0] for role, view in (("x", x), ("y", y), ("residual", residual)) if view
-    }
+    batched = {"x": x, "y": y, "residual": residual}
+    offsets = {role: images.start * view.strides[0] for role, view in batched.items() if view}
     offsets["x"] += outermost.start * x.strides[order[2]]
     offsets["w"] = outermost.start * w.strides[order[2]]
     alignment = gcd(w.alignment, offsets["w"] * w.itemsize)
