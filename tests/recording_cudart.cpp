@@ -1,8 +1,10 @@
 // Stands in for the CUDA runtime, and for the parts of PyTorch that need a card, so that the launcher can run anywhere.
 // A kernel's "function" is its name. The card is an H100.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
+#include <cstdint>
 #include <cstring>
 #include <map>
 
@@ -14,10 +16,27 @@ using LaunchHook = cudaError_t (*)(const char* kernel, const unsigned* geometry,
 namespace {
 LaunchHook on_launch;
 int current_device = 0;
+thread_local bool has_context = false;
 std::map<std::pair<const void*, int>, int> shared_limits;
 
 int& shared_limit(const void* kernel) {
   return shared_limits.try_emplace({kernel, current_device}, 48 * 1024).first->second;
+}
+
+// Writes what it was given as 32 words, or refuses what the driver would.
+CUresult encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address, const cuuint64_t* sizes,
+                const cuuint64_t* strides, const cuuint32_t* box, const cuuint32_t* steps,
+                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
+                CUtensorMapFloatOOBfill fill) {
+  if (!has_context) return CUDA_ERROR_INVALID_CONTEXT;
+  if (uintptr_t(map) % 64 || uintptr_t(address) % 16 || rank != 5) return CUDA_ERROR_INVALID_VALUE;
+  unsigned words[32] = {unsigned(uintptr_t(address) >> 4), type, interleave, swizzle, fill}, count = 5;
+  for (int i = 0; i < 5; ++i) words[count++] = sizes[i];
+  for (int i = 0; i < 4; ++i) words[count++] = strides[i] >> 4;
+  for (int i = 0; i < 5; ++i) words[count++] = box[i];
+  for (int i = 0; i < 5; ++i) words[count++] = steps[i];
+  std::memcpy(map, words, sizeof(words));
+  return CUDA_SUCCESS;
 }
 }  // namespace
 
@@ -33,6 +52,18 @@ void add_kernel(const char* name) {
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t status) { return status == cudaErrorInvalidValue ? "invalid" : "failed"; }
+
+cudaError_t cudaSetDevice(int device) {
+  current_device = device;
+  has_context = true;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned, unsigned long long,
+                                             cudaDriverEntryPointQueryResult*) {
+  *function = std::strcmp(symbol, "cuTensorMapEncodeTiled") ? nullptr : reinterpret_cast<void*>(&encode);
+  return cudaSuccess;
+}
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   const std::map<cudaDeviceAttr, int> h100 = {

@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import struct
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,10 +14,10 @@ import torch
 from gpuconv.backends import extension
 from gpuconv.plan import planner
 from gpuconv.plan.device import H100
-from gpuconv.plan.epilogue import COMBINE, combine
-from gpuconv.plan.structs import Pointer, layout
+from gpuconv.plan.epilogue import combine
+from gpuconv.plan.structs import Arguments, Pointer, layout, pack
 from gpuconv.plan.table import VARIANTS
-from gpuconv.plan.types import Plan
+from gpuconv.plan.types import Launch, Plan
 from gpuconv.shapes import conv
 from gpuconv.shapes.view import dense
 from gpuconv.toolchain import build
@@ -27,7 +28,7 @@ LAUNCH_FAILURE = 719  # cudaErrorLaunchFailure
 Hook = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint), ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int
 )
-KERNELS = VARIANTS | {variant.name: variant for variant in COMBINE.values()}
+WIDEST = max(VARIANTS.values(), key=lambda variant: layout(variant.params).size)
 SUM = combine("partials", 2, "y", dense((64,), "float32"))
 
 
@@ -40,7 +41,7 @@ def linked(tmp_path_factory):
     linking = "-shared", "--no-device-link", "-Xlinker=-Bsymbolic"
     subprocess.run([find_tool("nvcc"), *flags, *linking, *sources, *libraries, "-o", path], check=True)
     library = ctypes.CDLL(str(path))
-    for name in KERNELS:
+    for name in VARIANTS:
         library.add_kernel(name.encode())
     return library, importlib.util.module_from_spec(importlib.util.spec_from_file_location("recorded._C", path))
 
@@ -52,7 +53,7 @@ def cuda(linked, monkeypatch):
 
     @Hook
     def record(kernel, geometry, arguments, stream, device):
-        data = ctypes.string_at(arguments, layout(KERNELS[kernel.decode()].params).size)
+        data = ctypes.string_at(arguments, layout(VARIANTS[kernel.decode()].params).size)
         state.launches.append((kernel.decode(), tuple(geometry[:7]), data, stream, device))
         return state.status
 
@@ -67,7 +68,7 @@ def expected(launch, addresses, stream, device):
 
 
 def test_the_card_is_read_from_the_attributes_that_cuda_names(cuda):
-    assert extension.device.__wrapped__(0) == pytest.approx(H100, rel=1e-3)
+    assert extension.device.__wrapped__(0)[:7] == pytest.approx(H100[:7], rel=1e-3)
 
 
 def test_each_call_binds_its_own_addresses_stream_and_card(cuda):
@@ -100,6 +101,40 @@ def test_a_smaller_plan_does_not_take_shared_memory_from_a_larger_one(cuda):
     for run in runs:
         run(0, 16, 32)
     assert tuple(geometry[6] for _, geometry, *_ in cuda.launches) == sizes
+
+
+def with_tensor_map(element_bytes):
+    """A launch whose parameters begin with two tensor maps, the first unused."""
+    fields = {"address": Pointer("y", 32), "element_bytes": element_bytes}
+    fields |= {f"stride{i}": 2**30 * i for i in range(1, 5)} | {f"size{i}": 10 + i for i in range(5)}
+    described = pack("TensorMap", fields | {f"box{i}": 20 + i for i in range(5)})
+    data = (bytes(128) + described.data).ljust(layout(WIDEST.params).size, b"\1")
+    return Plan((Launch(WIDEST, (1, 1, 1), 0, Arguments(data, ((128, "y"),), (128,))),))
+
+
+@pytest.mark.parametrize(("element_bytes", "data_type"), [(2, 1), (4, 2)])  # CUtensorMapDataType's UINT16 and UINT32
+def test_a_tensor_map_is_encoded_for_each_address_even_on_a_new_thread(cuda, element_bytes, data_type):
+    run = extension.launcher(with_tensor_map(element_bytes), ["y"], 1)
+    for address in (0x1000, 0x8_0000_0000):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(run, 0, address).result()
+        data = cuda.launches.pop()[2]
+        options = data_type, 0, 3, 0  # no interleaving, the 128-byte swizzle, zeros outside the tensor
+        arrays = *range(10, 15), *(2**26 * i for i in range(1, 5)), *range(20, 25), *[1] * 5
+        assert struct.unpack_from("24I", data, 128) == ((address + 32) >> 4, *options, *arrays)
+        assert (data[:128], set(data[256:])) == (bytes(128), {1})
+
+
+def test_a_tensor_map_that_the_driver_refuses_stops_the_launch(cuda):
+    with pytest.raises(RuntimeError, match=f"could not encode a tensor map for {WIDEST.name}: driver error 1"):
+        extension.launcher(with_tensor_map(2), ["y"], 0)(0, 0x1002)
+    assert cuda.launches == []
+
+
+def test_hopper_kernels_are_offered_only_by_a_build_that_has_them(cuda, monkeypatch):
+    assert extension.device.__wrapped__(0).wgmma
+    monkeypatch.setattr(extension.module(), "architectures", "sm_80+PTX")
+    assert not extension.device.__wrapped__(0).wgmma
 
 
 def test_scratch_that_does_not_fit_raises_pytorchs_error_before_any_launch(cuda):

@@ -10,6 +10,7 @@ import torch  # noqa: F401  (the extension needs libtorch loaded)
 from gpuconv.plan.cost import round_up
 from gpuconv.plan.device import Device
 from gpuconv.plan.types import Plan
+from gpuconv.toolchain.targets import HOPPER, Target
 
 
 @cache
@@ -24,7 +25,9 @@ def module() -> ModuleType:
 
 @cache
 def device(index: int) -> Device:
-    return Device.query(partial(module().attribute, index))
+    card = Device.query(partial(module().attribute, index))
+    # A build for other cards may still run on Hopper, from its PTX, but lacks the kernels that need sm_90a.
+    return card._replace(wgmma=card.arch == HOPPER and Target(HOPPER).machine in module().architectures)
 
 
 def launcher(plan: Plan, roles: Sequence[str], index: int) -> Callable[..., None]:
@@ -39,7 +42,7 @@ def launcher(plan: Plan, roles: Sequence[str], index: int) -> Callable[..., None
     launches = [
         (
             launch.kernel, *launch.grid, launch.variant.threads, launch.shared_bytes, launch.arguments.bind(offsets),
-            [(offset, slots[role]) for offset, role in launch.arguments.pointers],
+            [(offset, slots[role]) for offset, role in launch.arguments.pointers], list(launch.arguments.tensor_maps),
         )
         for launch in plan.launches
     ]  # fmt: skip

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "kernel_table.h"
+#include "tensor_map.h"
 
 namespace gpuconv {
 namespace {
@@ -34,6 +35,7 @@ struct Launch {
   unsigned threads, shared_bytes;
   std::string arguments;
   std::vector<PointerField> pointers;
+  std::vector<long> tensor_maps;  // offsets into the arguments
 };
 
 struct Plan {
@@ -102,9 +104,10 @@ Launch parse_launch(PyObject* description) {
   Launch launch;
   const char *name, *arguments;
   Py_ssize_t size;
-  PyObject* pointers;
-  require(PyArg_ParseTuple(description, "sIIIIIy#O!", &name, &launch.grid.x, &launch.grid.y, &launch.grid.z,
-                           &launch.threads, &launch.shared_bytes, &arguments, &size, &PyList_Type, &pointers));
+  PyObject *pointers, *tensor_maps;
+  require(PyArg_ParseTuple(description, "sIIIIIy#O!O!", &name, &launch.grid.x, &launch.grid.y, &launch.grid.z,
+                           &launch.threads, &launch.shared_bytes, &arguments, &size, &PyList_Type, &pointers,
+                           &PyList_Type, &tensor_maps));
   if (size > kMaxArgumentBytes) throw std::runtime_error("a kernel's parameters exceed 4 KiB");
   launch.kernel = find_kernel(name);
   launch.arguments.assign(arguments, size);
@@ -112,6 +115,10 @@ Launch parse_launch(PyObject* description) {
     PointerField& field = launch.pointers.emplace_back();
     require(PyArg_ParseTuple(PyList_GetItem(pointers, i), "ii", &field.offset, &field.slot));
   }
+  for (Py_ssize_t i = 0; i < PyList_Size(tensor_maps); ++i) {
+    launch.tensor_maps.push_back(PyLong_AsLong(PyList_GetItem(tensor_maps, i)));
+  }
+  require(!PyErr_Occurred());
   return launch;
 }
 
@@ -142,10 +149,32 @@ torch::stable::Tensor allocate(int64_t bytes, int device) {
   return torch::stable::Tensor(handle);
 }
 
-void enqueue(const Launch& launch, const uintptr_t* addresses, cudaStream_t stream) {
+// Found through the runtime, so that the binary loads on a machine with no driver.
+EncodeTiled find_encoder() {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
+        "find the driver's tensor maps");
+  if (!function) throw std::runtime_error("this NVIDIA driver has no tensor maps; update it");
+  return reinterpret_cast<EncodeTiled>(function);
+}
+
+void encode_tensor_maps(const Launch& launch, int device, char* arguments) {
+  static const EncodeTiled encoder = find_encoder();
+  // The driver needs a context on this thread, which a new one, such as autograd's, may not have yet.
+  check(cudaSetDevice(device), "use the card");
+  for (const long offset : launch.tensor_maps) {
+    if (const CUresult status = encode_in_place(encoder, arguments + offset)) {
+      throw std::runtime_error(std::string("gpuconv could not encode a tensor map for ") + launch.kernel->name +
+                               ": driver error " + std::to_string(status));
+    }
+  }
+}
+
+void enqueue(const Launch& launch, int device, const uintptr_t* addresses, cudaStream_t stream) {
   alignas(64) uintptr_t words[kMaxArgumentBytes / sizeof(uintptr_t)];
   std::memcpy(words, launch.arguments.data(), launch.arguments.size());
   for (const auto [offset, slot] : launch.pointers) words[offset / sizeof(uintptr_t)] += addresses[slot];
+  if (!launch.tensor_maps.empty()) encode_tensor_maps(launch, device, reinterpret_cast<char*>(words));
   void* parameters[] = {words};
   check(cudaLaunchKernel(launch.kernel->function, launch.grid, launch.threads, parameters, launch.shared_bytes, stream),
         "launch ", launch.kernel->name);
@@ -168,7 +197,7 @@ PyObject* run(PyObject* const* arguments, Py_ssize_t count) {
       scratch = allocate(plan->scratch_bytes, plan->device);
       addresses[plan->buffers] = uintptr_t(scratch->data_ptr());
     }
-    for (const Launch& launch : plan->launches) enqueue(launch, addresses, stream);
+    for (const Launch& launch : plan->launches) enqueue(launch, plan->device, addresses, stream);
   }
   Py_RETURN_NONE;
 }
