@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import gpuconv
 import gpuconv.cupy as ours
 from gpuconv.backends.cupy import arrays, kernels
+from gpuconv.plan.planner import restrict
 from gpuconv.shapes.view import View
 from tests.conv_cases import integers
 
@@ -235,7 +236,7 @@ def test_results_equal_the_extensions_on_cupys_current_stream(gpu, view):
         operands = array(cupy, x, "float16", view), array(cupy, w, "float16", view)
         got = ours.conv2d(*operands, padding=1).get(stream)
         stream.synchronize()
-    with gpuconv.trace() as same:
+    with restrict(*(launch.kernel for launch in launches)), gpuconv.trace() as same:
         want = gpuconv.conv2d(*map(torch.from_dlpack, operands), padding=1)
     assert [launch.kernel for launch in launches] == [launch.kernel for launch in same]
     np.testing.assert_array_equal(got, want.cpu().numpy())

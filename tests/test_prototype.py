@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from gpuconv.__main__ import main
+from gpuconv.bench.measure import copies
 from gpuconv.check import calls, cudnn
 from gpuconv.layers.case import Case
 from gpuconv.layers.reader import parse_shape
@@ -160,7 +161,8 @@ def test_the_prototype_is_timed_beside_the_peer_and_our_kernel(device, tmp_path,
     path = tmp_path / "mine.cu"
     path.write_text(GLOBAL_MAX)
     prototype = Prototype(path, "n * c", "THREADS", defines={"THREADS": "64"})
-    clock = ScriptedClock(lambda name, _: {"yours": 4e-6, "peer": 2e-6, "gpuconv": 1e-6}[name], device=device)
-    lines = cli.timings(prototype, Case(parse_shape("adaptive_max_pool2d c=3 h=9 kh=1"), precision="float32"), clock)
+    case = Case(parse_shape("adaptive_max_pool2d c=3 h=9 kh=1"), precision="float32")
+    seconds, calls_per_replay = {"yours": 4e-6, "peer": 2e-6, "gpuconv": 1e-6}, copies(case, ScriptedClock.cache_bytes)
+    lines = cli.timings(prototype, case, ScriptedClock(lambda name, _: calls_per_replay * seconds[name], device=device))
     rows = [(words[0], words[1], words[-3]) for words in map(str.split, lines)]
     assert rows == [("yours", "4.0", "0.50x"), ("peer", "2.0", "1.00x"), ("gpuconv", "1.0", "2.00x")]

@@ -2,13 +2,14 @@
 
 import argparse
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 from gpuconv.backends.emulator.runtime import EmulatorError
-from gpuconv.bench.timing import Clock, CudaClock, device_times
+from gpuconv.bench.measure import copies
+from gpuconv.bench.timing import Clock, CudaClock, Run, device_times
 from gpuconv.check import cudnn, cupy_calls
 from gpuconv.check.operands import make_operands
 from gpuconv.check.settings import cudnn_flags
@@ -55,20 +56,23 @@ def check(prototype: Prototype, case: Case, device: torch.device) -> bool:
     return not verdict.failures
 
 
+def _in_turn(calls: Sequence[Run]) -> Run:
+    return lambda: [call() for call in calls]
+
+
 def timings(prototype: Prototype, case: Case, clock: Clock) -> Iterator[str]:
-    """gpuconv runs through CuPy here, so that the extension need not be built."""
-    operands = make_operands(case, clock.device)
+    """Device times, by the benchmark's method. gpuconv runs through CuPy, so that the extension need not be built."""
+    sets = [make_operands(case, clock.device) for _ in range(copies(case, clock.cache_bytes))]
     with cudnn_flags(allow_tf32=case.precision == "tf32", benchmark=True), cupy_calls.settings(case, clock.device):
-        peer = cudnn.peer(case, operands)
-        runs = {
-            "yours": prototype.bind(case, operands),
-            peer.name: peer.call,
-            "gpuconv": cupy_calls.on_arrays(case, operands),
-        }
-        times = device_times(runs, clock)
+        calls: dict[str, list[Run]] = {"yours": [prototype.bind(case, operands) for operands in sets]}
+        for peer in filter(None, (cudnn.peer(case, operands) for operands in sets)):
+            calls.setdefault(peer.name, []).append(peer.call)
+        calls["gpuconv"] = [cupy_calls.on_arrays(case, operands) for operands in sets]
+        times = device_times({name: _in_turn(each) for name, each in calls.items()}, clock, len(sets))
+    baseline = list(times)[1]  # the peer, unless there is none
     for name, time in times.items():
-        speed = times[peer.name].median / time.median
-        yield f"  {name:8} {1e6 * time.median:10.1f} µs ±{time.spread / 2:4.0%} {speed:7.2f}x {peer.name}'s speed"
+        speed = times[baseline].median / time.median
+        yield f"  {name:8} {1e6 * time.median:10.1f} µs ±{time.spread / 2:4.0%} {speed:7.2f}x {baseline}'s speed"
 
 
 def _case(shape: str, options: argparse.Namespace) -> Case:
