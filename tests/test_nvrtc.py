@@ -7,7 +7,7 @@ import pytest
 from gpuconv.backends.cupy.compiler import compiled
 from gpuconv.backends.cupy.kernels import binary_of
 from gpuconv.backends.emulator.compiler import CompileError
-from gpuconv.plan.table import FAMILIES, VARIANTS
+from gpuconv.plan.table import VARIANTS
 from gpuconv.toolchain.sass import disassemble, resources
 
 
@@ -17,9 +17,9 @@ def test_every_variant_compiles(name):
     assert f".entry {name}(" in compiled(VARIANTS[name].source, "compute_90a").read_text()
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=[family.name for family in FAMILIES])
-def test_each_family_gives_a_whole_cubin_without_spills(family):
-    variant = family.variants[0]
+@pytest.mark.parametrize("header", sorted({variant.header for variant in VARIANTS.values()}))
+def test_each_header_gives_a_whole_cubin_without_spills(header):
+    variant = next(variant for variant in VARIANTS.values() if variant.header == header)
     cubin = binary_of(variant, 90 if variant.hopper else 80)
     assert [(name, use.stack_bytes) for name, use in resources(cubin)] == [(variant.name, 0)]
     program_table, section_table, program_size, programs, section_size, sections = struct.unpack_from(
