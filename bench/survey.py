@@ -1,6 +1,7 @@
 """What the planner chooses for every layer of the benchmark set on an H100, and which of those plans to sample."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from gpuconv.check.results import grouped
@@ -12,9 +13,8 @@ from gpuconv.plan.types import Candidate
 CARD = H100
 _FLOPS = 1e15  # an H100's float16 peak, near enough to rank layers
 _SAMPLES_PER_GROUP = 2
-# What the emulator gets through in a second of counting, roughly: it keeps the gate to the plans that sample quickly.
-_EMULATED_FLOPS, _EMULATED_BYTES = 2e9, 2.5e7
-_QUICK_BLOCK_SECONDS = 0.04
+# The emulator takes thousands of times as long as an SM, so plans with long-lived blocks are passed over.
+_REPORT_BLOCK_SECONDS, _GATE_BLOCK_SECONDS = 60e-6, 15e-6
 
 
 class Choice(NamedTuple):
@@ -43,23 +43,26 @@ def survey(cases: Iterable[Case]) -> list[Choice]:
     return [Choice(case, planner.choices(case.problem(), CARD)[0]) for case in cases]
 
 
-def _heaviest_first(choices: Iterable[Choice]) -> list[Choice]:
-    return sorted(choices, key=lambda choice: -choice.weight)
-
-
-def heaviest_of_each_group(choices: Sequence[Choice]) -> list[Choice]:
-    groups = grouped(_heaviest_first(choices), lambda choice: choice.group)
-    return [choice for group in groups.values() for choice in group[:_SAMPLES_PER_GROUP]]
-
-
 def _block_seconds(choice: Choice) -> float:
+    """The predicted time for which one block has an SM to itself."""
     blocks = next(launch.blocks for launch in choice.candidate.build().launches if launch.kernel == choice.kernel)
-    return (choice.case.flops / _EMULATED_FLOPS + choice.case.bytes / _EMULATED_BYTES) / blocks
+    return choice.candidate.seconds * min(1, CARD.sms / blocks)
 
 
-def one_for_each_kernel(choices: Sequence[Choice]) -> list[Choice]:
-    """Its heaviest layer that samples quickly, or else its quickest."""
-    return [
-        next((c for c in group if _block_seconds(c) < _QUICK_BLOCK_SECONDS), None) or min(group, key=_block_seconds)
-        for group in grouped(_heaviest_first(choices), lambda choice: choice.kernel).values()
-    ]
+def _heaviest(choices: Sequence[Choice], key: Callable[[Choice], object], count: int, limit: float) -> list[Choice]:
+    """Of each group, the `count` heaviest layers whose blocks are within the limit, or else the one nearest to it."""
+    chosen = []
+    for group in grouped(sorted(choices, key=lambda choice: -choice.weight), key).values():
+        quick = islice((choice for choice in group if _block_seconds(choice) < limit), count)
+        chosen += list(quick) or [min(group, key=_block_seconds)]
+    return chosen
+
+
+def for_each_group(choices: Sequence[Choice]) -> list[Choice]:
+    return _heaviest(choices, lambda choice: choice.group, _SAMPLES_PER_GROUP, _REPORT_BLOCK_SECONDS)
+
+
+def for_each_kernel(choices: Sequence[Choice]) -> list[Choice]:
+    """The gate's samples. A kernel that has only long-lived blocks is left to the full report."""
+    chosen = _heaviest(choices, lambda choice: choice.kernel, 1, _GATE_BLOCK_SECONDS)
+    return [choice for choice in chosen if _block_seconds(choice) < 2 * _REPORT_BLOCK_SECONDS]
