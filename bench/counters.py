@@ -61,7 +61,9 @@ def measure(choice: Choice) -> Measures:
     sampled = plans.sample(case.problem(), plan, CARD, _SAMPLED_BLOCKS)
     scales = [launch.blocks / min(launch.blocks, _SAMPLED_BLOCKS) for launch in plan.launches]
     touched = [_of(counters, "block_load", "block_store") for counters in sampled]
-    sectors = sum(scale * counter.units for scale, counters in zip(scales, touched, strict=True) for counter in counters)
+    sectors = sum(
+        scale * counter.units for scale, counters in zip(scales, touched, strict=True) for counter in counters
+    )
     main = [launch.kernel for launch in plan.launches].index(choice.kernel)
     launch, counters = plan.launches[main], sampled[main]
     loads, stores = _of(counters, *_LOADS), _of(counters, *_STORES)

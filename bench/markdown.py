@@ -13,8 +13,8 @@ from gpuconv.layers.layer import CLASSES
 
 _INTRODUCTION = """# Speed checks that need no GPU
 
-`make report` writes this page. **Nothing here is a time.** The plans are for an H100, the counts are the emulator's over
-three blocks of each launch, and the instructions are from the SASS for sm_90a.
+`make report` writes this page. **Nothing here is a time.** The plans are for an H100, the counts are the emulator's
+over three blocks of each launch, and the instructions are from the SASS for sm_90a.
 [The benchmark page](../docs/benchmarks.md#the-report-that-needs-no-gpu) explains the columns.
 """
 _CHOICE_COLUMNS = "pass", "dtype", "layout", "layers", "general", "launches", "most chosen"
@@ -59,7 +59,15 @@ def page(choices: Sequence[Choice], samples: Mapping[Case, Measures], code: Mapp
     by_class = grouped(choices, lambda choice: choice.case.layer.class_)
     sampled = grouped(sorted(samples, key=lambda case: case[1:]), lambda case: case.layer.class_)
     classes = [name for name in CLASSES if name in sampled]
-    columns = "class", "cases", "general", "kernels", "sampled", "sectors: block, mean (worst)", "conflicts, mean (worst)"
+    columns = (
+        "class",
+        "cases",
+        "general",
+        "kernels",
+        "sampled",
+        "sectors: block, mean (worst)",
+        "conflicts, mean (worst)",
+    )
     overview = [(name, *_overview_cells(by_class[name], [samples[case] for case in sampled[name]])) for name in classes]
     parts = [_INTRODUCTION, _table(columns, overview)]
     for name in classes:

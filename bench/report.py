@@ -1,8 +1,8 @@
 """Speed checks that need no GPU, from the planner, the emulator's counters and the built extension's SASS.
 
-    python -m bench.report             writes report.md, and baseline.csv for the gate
-    python -m bench.report --gate      fails on a fault, or on a fall from baseline.csv
-    python -m bench.report --shape ... prints the report of other layers; any of `bench`'s filters does too
+python -m bench.report             writes report.md, and baseline.csv for the gate
+python -m bench.report --gate      fails on a fault, or on a fall from baseline.csv
+python -m bench.report --shape ... prints the report of other layers; any of `bench`'s filters does too
 """
 
 import argparse
