@@ -51,11 +51,11 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """`torch.nn.functional.max_pool2d`: a tensor, or with `return_indices` the values and their int64 indices."""
-    options = kernel_size, stride, padding, dilation, ceil_mode
+    options: tuple[Any, ...] = kernel_size, stride, padding, dilation, ceil_mode
     if has_torch_function_unary(input):
         return handle_torch_function(max_pool2d, (input,), input, *options, return_indices)
     if not is_ours("max_pool2d", input):
-        return F.max_pool2d(input, *options, return_indices=return_indices)
+        return F.max_pool2d(input, *options, return_indices)  # type: ignore[call-overload]
     return _maximum(input, shapes.sliding_window("max_pool2d", *options), return_indices)
 
 
@@ -83,7 +83,7 @@ def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: 
     if has_torch_function_unary(input):
         return handle_torch_function(adaptive_max_pool2d, (input,), input, output_size, return_indices)
     if not is_ours("adaptive_max_pool2d", input):
-        return F.adaptive_max_pool2d(input, output_size, return_indices=return_indices)
+        return F.adaptive_max_pool2d(input, output_size, return_indices)  # type: ignore[call-overload]
     return _maximum(input, shapes.adaptive_window("adaptive_max_pool2d", output_size, input.shape), return_indices)
 
 

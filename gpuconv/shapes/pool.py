@@ -52,7 +52,7 @@ class PoolProblem(NamedTuple):
     x: View
     y: View
     window: Window
-    index: View | None = None  # uint8 or int64, shaped like y; see INDICES
+    index: View | None = None  # type: ignore[assignment]  # uint8 or int64, shaped like y; see INDICES
     count_include_pad: bool = True
     divisor: int | None = None
 

@@ -28,4 +28,128 @@ struct GeneralPoolParams {
   PoolIndex index_kind;
 };
 
+// The same axis for the tuned kernels. An average is divided by the product of a count per axis: `count` where that is
+// not 0, else the window's cells within [counted_from, counted_to).
+struct PoolAxis {
+  int inputs, outputs, taps, stride, padding, dilation, span;
+  int counted_from, counted_to;
+  float count, reciprocal;
+};
+
+struct PoolWindows {
+  PoolAxis rows, columns;
+  PoolOp op;
+  PoolIndex index_kind;
+  Divisor index_width;  // the window's, for splitting a window index into row and column
+};
+
+// A tensor as outer x layers x rows x columns x depth, and where a tile of it lies in shared memory, all in bytes.
+// A tile moves in spans that are contiguous in both places. Each pitch equals its stride modulo 16, so that the two
+// have their 16-byte boundaries at the same elements.
+struct PoolStage {
+  void* data;
+  int64 outer_stride, layer_stride;
+  unsigned row_stride, column_stride;
+  int offset, layer_pitch, row_pitch, column_pitch;
+  int joined;   // how many of columns, rows and layers, in that order, lie within a span
+  int aligned;  // every span is whole 16-byte chunks
+  int spans;    // of the largest tile, as are these:
+  Divisor span_chunks, row_spans, layer_rows;
+};
+
+// One dimension of the work, cut into `tiles` pieces of `size`.
+struct PoolCut {
+  int total, size;
+  Divisor tiles;
+};
+
+struct PoolTiling {
+  PoolCut layers, rows, columns, depth;
+};
+
+// Splits a work item's number into layer, row, column and depth, the last fastest.
+struct PoolItems {
+  int count;
+  Divisor rows, columns, depth;
+};
+
+// The source is x in the forward pass and y's gradient in the backward pass; the target is the other.
+struct PoolStagedParams {
+  PoolWindows windows;
+  PoolTiling tiling;
+  PoolStage source, target, index;
+};
+
+struct PoolSlideStagedParams {
+  PoolStagedParams staged;
+  PoolItems items;
+  int strip;  // steps that a thread takes down its columns
+};
+
+struct PoolSlideDirectParams {
+  PoolWindows windows;
+  TensorRef source, target, index;
+  int batch, vectors;
+  Divisor groups, lanes, columns, strips;  // `groups` of `lanes` vectors cover the channels
+};
+
+// An array in shared memory, in bytes.
+struct PoolScratch {
+  int offset, bytes, layer_pitch, row_pitch, column_pitch;
+};
+
+struct PoolSeparableParams {
+  PoolStagedParams staged;
+  PoolScratch between;  // the first pass's results
+  PoolItems across, down;
+  int row_run, column_run;  // targets per work item
+  int tables;               // offset in shared memory
+  int backward;
+};
+
+struct PoolRouteParams {
+  PoolStagedParams staged;
+  PoolScratch between, sums;
+  PoolItems window_columns, rows, columns;  // the lines of each pass
+  Divisor index_width;                      // of the window or the plane
+  int tops;  // offset in shared memory of the row that each window index counts from
+};
+
+// Where whole-window reductions go: to y, or with several `splits` to partials[((n * P + p) * Q + q) * C + c][split].
+struct PoolResults {
+  PoolWindows windows;
+  TensorRef y, index;
+  void* partials;
+  Divisor splits, channels, rows, columns;
+};
+
+struct PoolPlanesParams {
+  PoolResults results;
+  PoolTiling tiling;  // a plane is one row
+  PoolStage x;
+  int lane_shift;  // log2 of the threads per plane
+  int exchange;    // offset in shared memory
+};
+
+struct PoolChannelsParams {
+  PoolResults results;
+  TensorRef x;
+  Divisor groups, lanes;  // `groups` of `lanes` vectors cover the channels
+  int slices, split_cells, lane_shift;
+};
+
+struct PoolFinishParams {
+  PoolResults results;
+  int outputs;
+};
+
+// `count` is of threads, or where `vector` is 0 and threads run along planes, of elements.
+struct PoolSpreadParams {
+  PoolWindows windows;
+  TensorRef y, index;
+  void* x;
+  int count, vector, cell_stride, channel_stride;
+  Divisor cells, channels, vectors, sharers;  // `sharers` threads take the cells of one vector in turn
+};
+
 }  // namespace gpuconv

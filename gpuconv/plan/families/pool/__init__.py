@@ -1,5 +1,5 @@
 """The pooling kernels; docs/pooling.md says which takes what."""
 
-from gpuconv.plan.families.pool import general
+from gpuconv.plan.families.pool import general, reduce, separable, slide, spread
 
-FAMILIES = (general.FAMILY,)
+FAMILIES = (*slide.FAMILIES, *separable.FAMILIES, *reduce.FAMILIES, spread.FAMILY, general.FAMILY)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpuconv.plan.cost import ceil_div
 from gpuconv.plan.device import Device
+from gpuconv.plan.families.pool.windows import index_kind
 from gpuconv.plan.structs import tensor_ref
 from gpuconv.plan.types import CPP_TYPES, Candidate, Family, Plan, Tier, Variant
 from gpuconv.shapes.pool import PoolProblem
@@ -18,11 +19,6 @@ VARIANTS = {
     for pass_, dtypes in (("forward", tuple(CPP_TYPES)), ("backward", FLOATS))
     for dtype in dtypes
 }  # fmt: skip
-
-
-def index_kind(problem: PoolProblem) -> str:
-    """The `PoolIndex` enum."""
-    return "none" if problem.index is None else "plane" if problem.index.dtype == "int64" else "window"
 
 
 def _plan(problem: PoolProblem, variant: Variant) -> Plan:

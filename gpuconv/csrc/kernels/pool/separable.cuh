@@ -1,0 +1,176 @@
+// Any window, as two passes through shared memory: across each row, then down each column.
+//
+// A window costs its width plus its height, not its area. With stride 1, four adjacent windows also share the cells that
+// they all hold. The gradient of an average is the same two passes, over the windows that cover each cell.
+#pragma once
+
+#include "pool/staging.cuh"
+
+namespace gpuconv::pool {
+
+constexpr int kRun = 4;
+
+// The sources of one target, along one axis: first, first + dilation, ... below `end`. It would begin at `start` if
+// nothing were clipped.
+struct alignas(16) Reach {
+  int start, first, end;
+  float weight;
+};
+
+// One axis of a tile, with what the block works out once for each of its targets and, backward, its sources.
+template <class T, bool kBackward>
+struct TileAxis {
+  const PoolAxis& axis;
+  Range targets, sources;
+  int table, run;
+
+  GPUCONV_DEVICE TileAxis(const PoolAxis& axis, Range targets, int table, int run)
+      : axis(axis), targets(targets), table(table), run(run) {
+    sources = kBackward ? covering(axis, targets).clipped(axis.outputs) : staged_inputs(axis, targets, covered(axis, targets));
+  }
+
+  GPUCONV_DEVICE char* entry(int number) const { return dynamic_shared() + table + number * int(sizeof(Reach)); }
+  GPUCONV_DEVICE int table_end() const { return table + (targets.size() + (kBackward ? sources.size() : 0)) * sizeof(Reach); }
+  GPUCONV_DEVICE Reach reach(int target) const { return load_shared<Reach>(entry(target - targets.first)); }
+  // What a source's gradient is multiplied by.
+  GPUCONV_DEVICE float share(int source) const { return load_shared<float>(entry(targets.size() + source - sources.first)); }
+
+  GPUCONV_DEVICE Reach find_reach(int target) const {
+    if constexpr (kBackward) {
+      const Range windows = covering(axis, {target, target + 1});
+      return {target + axis.padding - axis.span + 1, windows.first, windows.end, 0.0f};
+    } else {
+      const Range window = covered(axis, {target, target + 1});
+      const int skipped = window.first < 0 ? ceil_div(-window.first, axis.dilation) * axis.dilation : 0;
+      return {window.first, window.first + skipped, min(window.end, axis.inputs), weight_of<T>(axis, window)};
+    }
+  }
+
+  template <int kThreads>
+  GPUCONV_DEVICE void fill_table() const {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < targets.size(); i += kThreads) store_shared(entry(i), find_reach(targets.first + i));
+    if constexpr (kBackward) {
+#pragma unroll 1
+      for (int i = threadIdx.x; i < sources.size(); i += kThreads) {
+        const Range window = covered(axis, {sources.first + i, sources.first + i + 1});
+        store_shared(entry(targets.size() + i), reciprocal_of(axis, window));
+      }
+    }
+  }
+
+  // Calls emit(target, state) on one run of targets, given the state of each source.
+  template <class State, class Load, class Emit>
+  GPUCONV_DEVICE void reduce(int number, Load load, Emit emit) const {
+    const int target = targets.first + number * run;
+    if (target >= targets.end) return;
+    const auto real = [&](int i) {
+      State state = load(i);
+      if constexpr (kBackward) state = state.scaled(share(i));
+      return state;
+    };
+    const auto padded = [&](int i) { return zero_unless(!State::kSums || sources.holds(i), real(sources.nearest(i))); };
+    const Reach at = reach(target);
+    // With stride 1, what all of the run's windows hold; else the one window.
+    const int first = run == 1 ? at.first : at.start + kRun - 1;
+    State states[kRun];
+    states[0] = zero_unless(!kBackward || first < at.end, padded(first));
+#pragma unroll 2
+    for (int i = max(first + axis.dilation, sources.first); i < at.end; i += axis.dilation) states[0].merge(real(i));
+    if (run == kRun) {
+#pragma unroll
+      for (int j = 1; j < kRun; ++j) {
+        states[j] = states[j - 1];
+        states[j].merge(padded(at.start + axis.taps + j - 1));
+      }
+      State head = padded(first - 1);
+#pragma unroll
+      for (int j = kRun - 2; j >= 0; --j) {
+        states[j] = joined(head, states[j]);
+        if (j > 0) head = joined(padded(at.start + j - 1), head);
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) {
+      if (j < run && target + j < targets.end) emit(target + j, states[j]);
+    }
+  }
+
+  template <class State>
+  static GPUCONV_DEVICE State joined(State earlier, const State& later) {
+    earlier.merge(later);
+    return earlier;
+  }
+};
+
+template <class T, int V, int kThreads, class State, bool kBackward>
+GPUCONV_DEVICE void separable(const PoolSeparableParams& p) {
+  const PoolWindows& windows = p.staged.windows;
+  const Box tile = block_tile(p.staged.tiling);
+  const TileAxis<T, kBackward> rows(windows.rows, tile.rows, p.tables, p.row_run);
+  const TileAxis<T, kBackward> columns(windows.columns, tile.columns, rows.table_end(), p.column_run);
+  const Region written = {rows.targets, columns.targets};
+  const Staged<T, kThreads> source(p.staged.source, tile, {rows.sources, columns.sources});
+  source.load();
+  rows.template fill_table<kThreads>();
+  columns.template fill_table<kThreads>();
+  wait_for_tiles();
+
+  // Positions count from the corner of the staged cells, with rows a window's width apart.
+  const auto between = [&](Item item) {
+    return shared_cells(p.between, p.between.offset, {rows.sources, columns.targets}, item, sizeof(State));
+  };
+  for_each_item<kThreads>(p.across, tile, V, [&](Item item) {
+    const int h = rows.sources.first + item.row, row_position = item.row * windows.columns.span - columns.sources.first;
+    if (h >= rows.sources.end) return;
+    const Cells<true> from = source.cells(item, V), to = between(item);
+    columns.template reduce<State>(
+        item.column, [&](int w) { return State::of(from.load<Pack<T, V>>(h, w), row_position + w); },
+        [&](int q, const State& state) { to.store(h, q, state); });
+  });
+  __syncthreads();  // The rows are reduced, and the results may overwrite the source.
+
+  const Staged<T, kThreads> target(p.staged.target, tile, written);
+  const Staged<unsigned char, kThreads> window_index(p.staged.index, tile, written);
+  const Staged<int64, kThreads> plane_index(p.staged.index, tile, written);
+  for_each_item<kThreads>(p.down, tile, V, [&](Item item) {
+    const int q = columns.targets.first + item.column;
+    if (q >= columns.targets.end) return;
+    const Cells<true> from = between(item), to = target.cells(item, V);
+    const Reach column = columns.reach(q);
+    const auto emit = [&](int row_number, State state) {
+      if constexpr (kBackward) {
+        to.store(row_number, q, narrow_all<T>(state.values));
+      } else {
+        const Reach row = rows.reach(row_number);
+        to.store(row_number, q, result_of(state, row.weight * column.weight));
+        if constexpr (State::kLocates) {
+          state = state.moved((rows.sources.first - row.start) * windows.columns.span + columns.sources.first - column.start);
+          if (windows.index_kind == PoolIndex::window) {
+            window_index.cells(item, V).store(row_number, q, state.position_bytes());
+          } else {
+            plane_index.cells(item, V).store(row_number, q, index_of<int64>(state, windows, row.start, column.start));
+          }
+        }
+      }
+    };
+    rows.template reduce<State>(item.row, [&](int h) { return from.load<State>(h, q); }, emit);
+  });
+  __syncthreads();  // Every result is in shared memory.
+  target.store();
+  if constexpr (State::kLocates) windows.index_kind == PoolIndex::window ? window_index.store() : plane_index.store();
+}
+
+template <class T, int V, int kThreads>
+__device__ void separable_max(const PoolSeparableParams& p) {
+  if (p.staged.windows.index_kind == PoolIndex::none) return separable<T, V, kThreads, Maximum<T, V>, false>(p);
+  separable<T, V, kThreads, LocatedMaximum<T, V>, false>(p);
+}
+
+template <class T, int V, int kThreads>
+__device__ void separable_avg(const PoolSeparableParams& p) {
+  if (p.backward) return separable<T, V, kThreads, Sum<T, V>, true>(p);
+  separable<T, V, kThreads, Sum<T, V>, false>(p);
+}
+
+}  // namespace gpuconv::pool

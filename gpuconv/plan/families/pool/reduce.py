@@ -1,0 +1,183 @@
+"""Global pooling, and other windows large enough for many threads to share one. See pool/reduce.cuh."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gpuconv.plan.cost import LAUNCH_SECONDS, MEMORY_LATENCY, ceil_div, round_up
+from gpuconv.plan.device import Device
+from gpuconv.plan.epilogue import TUNED_DTYPES
+from gpuconv.plan.families.pool import tiles, windows
+from gpuconv.plan.families.pool.tiles import CHUNK, Box
+from gpuconv.plan.structs import tensor_ref
+from gpuconv.plan.types import CPP_TYPES, Candidate, Family, Launch, Plan, Variant
+from gpuconv.shapes.pool import PoolProblem
+from gpuconv.shapes.view import ITEMSIZE, View
+
+THREADS = 256
+_CANDIDATE_BYTES = 8
+_BATCH = 8  # loads that a thread has in flight, as in reduce.cuh
+_MOST_BATCHES = 64  # per thread, before a float32 sum would drift
+_TILE_BYTES = 36 * 1024  # six blocks share an H100's SM
+_WHOLE_PLANE_BYTES = 64 * 1024  # up to here, a large tile is cheaper than a second launch
+
+
+def _variant(name: str, family: str, kernel: str, params: str, min_blocks: int) -> Variant:
+    return Variant(name, family, "pool/reduce.cuh", f"pool::reduce<pool::{kernel}>", params, THREADS, min_blocks)
+
+
+PLANES = {
+    dtype: _variant(
+        f"pool_planes_{dtype}", "pool_planes", f"PlaneReduction<{CPP_TYPES[dtype]}, {THREADS}>", "PoolPlanesParams", 6
+    )
+    for dtype in TUNED_DTYPES
+}
+CHANNELS = {
+    (vector, dtype): _variant(
+        f"pool_channels_x{vector}_{dtype}", "pool_channels",
+        f"ChannelReduction<{CPP_TYPES[dtype]}, {vector}, {THREADS}>", "PoolChannelsParams", 3,
+    )
+    for dtype in TUNED_DTYPES
+    for vector in (1, CHUNK // ITEMSIZE[dtype])
+}  # fmt: skip
+FINISH = {
+    dtype: _variant(f"pool_finish_{dtype}", "pool_finish", f"Finish<{CPP_TYPES[dtype]}, {THREADS}>", "PoolFinishParams", 1)
+    for dtype in TUNED_DTYPES
+}
+
+
+def _results(problem: PoolProblem, y: View, splits: int) -> dict[str, Any]:
+    """The `PoolResults` struct. The index is laid out like y."""
+    return {
+        "windows": windows.window_params(problem),
+        "y": tensor_ref("y", y),
+        "index": tensor_ref("index", problem.index and y),
+        "partials": "partials" if splits > 1 else None,
+        "splits": splits,
+        **dict(zip(("channels", "rows", "columns"), y.shape[1:], strict=True)),
+    }
+
+
+def _finished(problem: PoolProblem, launch: Launch, results: dict[str, Any]) -> Plan:
+    if results["splits"] == 1:
+        return Plan((launch,))
+    outputs = problem.y.numel
+    finish = FINISH[problem.dtype].launch(ceil_div(32 * outputs, THREADS), results=results, outputs=outputs)
+    return Plan((launch, finish), {"partials": outputs * results["splits"] * _CANDIDATE_BYTES})
+
+
+def _plane_tile(totals: Box, planes: int, itemsize: int, device: Device) -> Box:
+    """Whole planes, a power of two of them so that they share the threads evenly, or else a piece of one."""
+    plane_bytes = totals.columns * itemsize
+    if plane_bytes > _WHOLE_PLANE_BYTES:
+        return Box(1, 1, round_up(ceil_div(totals.columns, ceil_div(plane_bytes, _TILE_BYTES)), 64), 1)
+    budget = min(_TILE_BYTES, max(planes * plane_bytes // (4 * device.sms), 4096))
+    return totals._replace(layers=min(1 << max(budget // plane_bytes, 1).bit_length() - 1, THREADS))
+
+
+def _planes_plan(problem: PoolProblem, variant: Variant, device: Device) -> Plan:
+    x, (n, c, h, w) = problem.x, problem.x.shape
+    flat = x._replace(shape=(n, c, 1, h * w), strides=(*x.strides[:2], 0, 1))
+    tensor = tiles.layer("x", flat, False, tiles.planes_run_on(x))
+    totals = tensor.sizes
+    tile = _plane_tile(totals, n * c, x.itemsize, device)
+    lanes = THREADS // tile.layers
+    tile = tile._replace(layers=min(tile.layers, totals.layers))
+    stage = tiles.stage(tensor, tile, tiles.whole_dimensions(tile, totals), spread_layers=lanes < 32)
+    y = View((tensor.outer, totals.layers, 1, 1), (totals.layers, 1, 1, 1), x.dtype)
+    results = _results(problem, y, ceil_div(totals.columns, tile.columns))
+    launch = variant.launch(
+        tensor.outer * tiles.tile_count(tile, totals),
+        stage.bytes + THREADS // 32 * _CANDIDATE_BYTES,
+        results=results,
+        tiling=tiles.tiling(tile, totals),
+        x=stage.at(0),
+        lane_shift=lanes.bit_length() - 1,
+        exchange=stage.bytes,
+    )
+    return _finished(problem, launch, results)
+
+
+def _planes_candidates(problem: PoolProblem, device: Device) -> Iterator[Candidate]:
+    if problem.pass_ != "forward" or not problem.x.run(3, 2) or (axes := windows.tuned_axes(problem)) is None:
+        return
+    if axes[0].is_whole and axes[1].is_whole:
+        variant, predicted = PLANES[problem.dtype], windows.seconds(problem, device, 4 * problem.x.numel)
+        yield Candidate(variant, predicted, lambda: _planes_plan(problem, variant, device))
+
+
+class _Shape(NamedTuple):
+    """A block is `lanes` vectors of channels by `slices` of a window's cells, and `splits` blocks share a window."""
+
+    lanes: int
+    slices: int
+    splits: int
+
+
+def _channel_shapes(vectors: int, cells: int, count: int, least_lanes: int, device: Device) -> Iterator[_Shape]:
+    for most in (256, 128, 64, 32, 16, 8, 4):
+        lanes = min(round_up(ceil_div(vectors, ceil_div(vectors, most)), least_lanes), vectors)
+        slices = min(THREADS // lanes, cells)
+        batches = ceil_div(cells, slices * _BATCH)
+        needed = ceil_div(batches, _MOST_BATCHES)
+        yield _Shape(lanes, slices, needed)
+        filling = 3 * device.sms // (count * ceil_div(vectors, lanes))
+        yield _Shape(lanes, slices, max(needed, min(filling, batches)))
+
+
+def _channels_plan(problem: PoolProblem, variant: Variant, vector: int, device: Device) -> Plan:
+    (n, c, p, q), (rows, columns) = problem.y.shape, problem.axes
+    vectors, cells, count = c // vector, rows.span * columns.span, n * p * q
+    vector_bytes = vector * problem.x.itemsize
+
+    def predicted(shape: _Shape) -> float:
+        """A thread waits on memory once per batch, for longer than a lone load would. Short requests waste DRAM bursts."""
+        per_sm = ceil_div(count * ceil_div(vectors, shape.lanes) * shape.splits, device.sms)
+        batches = ceil_div(cells, shape.splits * shape.slices * _BATCH)
+        waiting = ceil_div(per_sm, variant.min_blocks) * (batches + 0.5) * 2 * MEMORY_LATENCY / device.clock
+        memory = problem.x.nbytes / device.bandwidth
+        memory *= 1 if shape.lanes == vectors else 1 + 8 / (shape.lanes * vector_bytes)
+        return max(waiting, memory) + 0.2 * min(waiting, memory) + (LAUNCH_SECONDS if shape.splits > 1 else 0)
+
+    if problem.x.run(1):
+        shapes = list(_channel_shapes(vectors, cells, count, max(32 // vector_bytes, 1), device))
+    else:  # Threads that are adjacent should read along a row.
+        shapes = list(_channel_shapes(1, cells, count * vectors, 1, device))
+    lanes, slices, splits = min(shapes, key=predicted)
+    split_cells = round_up(ceil_div(cells, splits), slices)
+    results = _results(problem, problem.y, ceil_div(cells, split_cells))
+    sharers = min(max(THREADS // (lanes * vector), 1), 32)
+    launch = variant.launch(
+        count * ceil_div(vectors, lanes) * results["splits"],
+        vector * (THREADS + 2) * _CANDIDATE_BYTES,
+        results=results,
+        x=tensor_ref("x", problem.x),
+        groups=ceil_div(vectors, lanes),
+        lanes=lanes,
+        slices=slices,
+        split_cells=split_cells,
+        lane_shift=sharers.bit_length() - 1,
+    )
+    return _finished(problem, launch, results)
+
+
+def _channels_candidates(problem: PoolProblem, device: Device) -> Iterator[Candidate]:
+    if problem.pass_ != "forward" or (axes := windows.tuned_axes(problem)) is None:
+        return
+    x, y, (rows, columns) = problem.x, problem.y, axes
+    cells = rows.span * columns.span
+    # Offsets within a plane, and the numbers of outputs and of blocks, have 32 bits.
+    reach = (rows.inputs - 1) * x.strides[2] + (columns.inputs - 1) * x.strides[3]
+    blocks = y.numel * ceil_div(cells, _BATCH * _MOST_BATCHES)
+    if rows.dilation > 1 or columns.dilation > 1 or reach >= 2**32 or blocks >= windows.INT_LIMIT:
+        return
+    vector = x.vector(1) if x.vector(1) == windows.chunk_elements(x) else 1
+    set_up = 100 if x.run(1) else 200 * THREADS  # per output
+    variant, instructions = CHANNELS[vector, x.dtype], y.numel * (cells * (1.5 + 16 / vector) + set_up)
+    predicted = windows.seconds(problem, device, instructions)
+    yield Candidate(variant, predicted, lambda: _channels_plan(problem, variant, vector, device))
+
+
+FAMILIES = (
+    Family("pool_planes", PoolProblem, (*PLANES.values(), *FINISH.values()), _planes_candidates),
+    Family("pool_channels", PoolProblem, (*CHANNELS.values(), *FINISH.values()), _channels_candidates),
+)

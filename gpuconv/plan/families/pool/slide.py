@@ -1,0 +1,192 @@
+"""The common windows: 2x2 with stride 2, and 3x3 with stride 1 or 2. See pool/slide.cuh."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice, product
+from typing import Any, NamedTuple
+
+from gpuconv.plan.cost import ceil_div
+from gpuconv.plan.device import Device
+from gpuconv.plan.epilogue import TUNED_DTYPES
+from gpuconv.plan.families.pool import tiles, windows
+from gpuconv.plan.families.pool.tiles import Box, Layered, Stage, Tiler
+from gpuconv.plan.structs import tensor_ref
+from gpuconv.plan.types import CPP_TYPES, Candidate, Family, Plan, Variant
+from gpuconv.shapes.pool import Axis, PoolProblem
+
+THREADS = 128
+_STRIP_COLUMNS = 3  # as in slide_staged.cuh
+_TILE_BYTES = 27 * 1024  # eight blocks share an H100's SM
+_PASSES = {
+    "max": "SlideForward<{}, pool::Maximum>",
+    "argmax": "SlideForward<{}, pool::LocatedMaximum>",
+    "avg": "SlideForward<{}, pool::Sum>",
+    "max_backward": "SlideBackward<{}, true>",
+    "avg_backward": "SlideBackward<{}, false>",
+}
+
+
+def _variants(kind: str, min_blocks: int) -> dict[tuple[str, str], Variant]:
+    return {
+        (name, dtype): Variant(
+            f"pool_{kind}_{name}_{dtype}", f"pool_{kind}", f"pool/slide_{kind}.cuh",
+            f"pool::slide_{kind}<pool::{pass_.format(CPP_TYPES[dtype])}, {THREADS}>",
+            f"PoolSlide{kind.title()}Params", THREADS, min_blocks,
+        )
+        for name, pass_ in _PASSES.items()
+        for dtype in TUNED_DTYPES
+    }  # fmt: skip
+
+
+DIRECT, STAGED = _variants("direct", 4), _variants("staged", 8)
+
+
+def _key(problem: PoolProblem) -> tuple[str, str]:
+    if problem.pass_ == "backward":
+        return f"{problem.op}_backward", problem.dtype
+    return "argmax" if problem.index else problem.op, problem.dtype
+
+
+def _common_axes(problem: PoolProblem) -> tuple[Axis, Axis] | None:
+    """The axes, if `slide` in slide.cuh has a case for them."""
+    axes = windows.tuned_axes(problem)
+    if axes is None or len({(axis.taps, axis.stride, axis.dilation) for axis in axes}) > 1 or axes[0].dilation > 1:
+        return None
+    window = axes[0].taps, axes[0].stride
+    if windows.index_kind(problem) == "plane":
+        return axes if window == (2, 2) else None
+    return axes if window in ((2, 2), (3, 2), (3, 1)) or (window == (1, 1) and problem.op == "avg") else None
+
+
+def _steps(problem: PoolProblem, axis: Axis) -> int:
+    if problem.pass_ == "forward":
+        return axis.outputs
+    return ceil_div(axis.inputs + axis.padding % axis.stride, axis.stride)
+
+
+def _lanes(vectors: int, overlapping: bool) -> int:
+    """Vectors of channels per block. Overlapping windows want few, so that a block holds many neighbours."""
+    if vectors <= 12 or not overlapping:
+        return vectors
+    return next((lanes for lanes in (8, 12, 10, 6, 14, 4) if vectors % lanes == 0), 8)
+
+
+def _direct_candidates(problem: PoolProblem, device: Device) -> Iterator[Candidate]:
+    if not windows.has_channel_vectors(problem) or (axes := _common_axes(problem)) is None:
+        return
+    rows, columns = axes
+    batch, vectors = problem.x.shape[0], problem.x.shape[1] // windows.chunk_elements(problem.x)
+    lanes = _lanes(vectors, rows.taps > rows.stride)
+    strips = ceil_div(_steps(problem, rows), 4 // rows.stride)  # as in slide_direct.cuh
+    threads, groups = batch * strips * _steps(problem, columns) * lanes, ceil_div(vectors, lanes)
+    image_bytes = max(view._replace(shape=(1, *view.shape[1:])).extent[1] for view in windows.views(problem))
+    if max((threads + THREADS) * groups, image_bytes) >= windows.INT_LIMIT:
+        return
+    variant = DIRECT[_key(problem)]
+
+    def build() -> Plan:
+        tensors = {name: tensor_ref(*tensor) for name, tensor in windows.roles(problem).items()}
+        launch = variant.launch(
+            ceil_div(threads, THREADS) * groups,
+            **{"index": None, **tensors},
+            windows=windows.window_params(problem),
+            batch=batch,
+            vectors=vectors,
+            groups=groups,
+            lanes=lanes,
+            columns=_steps(problem, columns),
+            strips=strips,
+        )
+        return Plan((launch,))
+
+    yield Candidate(variant, windows.seconds(problem, device, 3 * problem.x.numel), build)
+
+
+class _Staged(NamedTuple):
+    """A problem for the staged kernel, whose tiles are counted in steps."""
+
+    problem: PoolProblem
+    axes: tuple[Axis, Axis]
+    tensors: dict[str, Layered]
+    totals: Box
+
+    def boxes(self, tile: Box) -> dict[str, Box]:
+        def cells(axis: Axis, steps: int) -> tuple[int, int]:
+            if self.problem.pass_ == "forward":
+                return tiles.inputs_of(axis, steps), steps
+            return min(steps + axis.taps - axis.stride, axis.outputs), min(steps * axis.stride, axis.inputs)
+
+        rows, columns = cells(self.axes[0], tile.rows), cells(self.axes[1], tile.columns)
+        source, target = (tile._replace(rows=rows[i], columns=columns[i]) for i in (0, 1))
+        return {"source": source, "target": target, "index": target if self.problem.pass_ == "forward" else source}
+
+    def stages(self, tile: Box) -> dict[str, Stage]:
+        boxes, whole = self.boxes(tile), tiles.whole_dimensions(tile, self.totals)
+        spread = tile.columns * tile.depth <= 16 * _STRIP_COLUMNS  # A warp then reaches over several layers.
+        return {name: tiles.stage(tensor, boxes[name], whole, spread) for name, tensor in self.tensors.items()}
+
+    @property
+    def tiler(self) -> Tiler:
+        return Tiler(
+            self.totals,
+            self.tensors["source"],
+            lambda tile: self.boxes(tile)["source"],
+            lambda tile: sum(stage.bytes for stage in self.stages(tile).values()),
+        )
+
+    def items(self, tile: Box, strip: int) -> Box:
+        return tile._replace(rows=ceil_div(tile.rows, strip), columns=ceil_div(tile.columns, _STRIP_COLUMNS))
+
+    def _conflicts(self, tile: Box, strip: int, x: dict[str, Any]) -> int:
+        """The most words on one bank when the first warp reaches into its strips of x."""
+        stride = self.axes[0].stride
+        pitches = x["layer_pitch"], x["row_pitch"] * strip * stride, x["column_pitch"] * _STRIP_COLUMNS * stride
+        offsets = (
+            range(0, min(count, 32) * pitch, pitch)
+            for count, pitch in zip(self.items(tile, strip), (*pitches, self.problem.x.itemsize), strict=True)
+        )
+        words = {sum(lane) // 4 for lane in islice(product(*offsets), 32)}
+        return max(Counter(word % 32 for word in words).values())
+
+    def strip(self, tile: Box, x: dict[str, Any]) -> int:
+        """Long strips repeat less set-up and overlap; short ones keep more warps busy. Some collide on banks."""
+        overlap = self.axes[0].taps - self.axes[0].stride
+        batch = 2 if overlap == 2 else 1  # steps at a time
+        lines = tiles.items(self.items(tile, tile.rows))["count"]
+        most = max(THREADS // lines, 1)
+
+        def cost(strip: int) -> float:
+            warps = ceil_div(lines * ceil_div(tile.rows, strip), 32)
+            each = 1.5 + (batch * ceil_div(strip, batch) + overlap / 2) * max(1, self._conflicts(tile, strip, x) / 2.5)
+            return each * (warps + 2 * ceil_div(warps, THREADS // 32))
+
+        shortest = ceil_div(tile.rows, most)
+        return min({ceil_div(shortest, 2), *range(shortest, min(shortest + 3, tile.rows) + 1)}, key=cost)
+
+    def plan(self, variant: Variant, device: Device) -> Plan:
+        tile = self.tiler.choose(device, _TILE_BYTES)
+        stages, shared_bytes = tiles.pack_stages(self.stages(tile))
+        strip = self.strip(tile, stages["source" if self.problem.pass_ == "forward" else "target"])
+        staged = {"windows": windows.window_params(self.problem), "tiling": tiles.tiling(tile, self.totals)}
+        launch = variant.launch(
+            self.tensors["source"].outer * tiles.tile_count(tile, self.totals),
+            shared_bytes,
+            staged={**staged, "index": None, **stages},
+            items=tiles.items(self.items(tile, strip)),
+            strip=strip,
+        )
+        return Plan((launch,))
+
+
+def _staged_candidates(problem: PoolProblem, device: Device) -> Iterator[Candidate]:
+    if (axes := _common_axes(problem)) is None or (tensors := tiles.layered(problem, windows.roles(problem))) is None:
+        return
+    totals = tensors["source"].sizes._replace(rows=_steps(problem, axes[0]), columns=_steps(problem, axes[1]))
+    staged, variant = _Staged(problem, axes, tensors, totals), STAGED[_key(problem)]
+    yield Candidate(variant, windows.seconds(problem, device, 7 * problem.x.numel), lambda: staged.plan(variant, device))
+
+
+FAMILIES = (
+    Family("pool_direct", PoolProblem, tuple(DIRECT.values()), _direct_candidates),
+    Family("pool_staged", PoolProblem, tuple(STAGED.values()), _staged_candidates),
+)
