@@ -3,46 +3,99 @@
 
 #include "pool/reducers.cuh"
 #include "pool/windows.cuh"
-#include "ptx/memory.cuh"
+#include "ptx/shared_words.cuh"
 
 namespace gpuconv::pool {
 
-// Addressed by the tensor's own rows and columns. The offsets wrap around, so `origin` may lie far outside a tile.
+// Addressed by the tensor's own rows and columns. Offsets wrap around, so `origin` may lie far outside a tile.
 template <bool kShared>
 struct Cells {
-  char* base;
+  char* base;  // unused in shared memory, where offsets are addresses
   unsigned origin, row_pitch, column_pitch;
 
-  GPUCONV_DEVICE char* at(int row, int column) const {
-    return base + (row * row_pitch + (origin + column * column_pitch));
-  }
+  // A walk down a column works this out once.
+  GPUCONV_DEVICE unsigned column(int w) const { return pinned(origin + w * column_pitch); }
+  GPUCONV_DEVICE unsigned row(int h) const { return pinned(origin + h * row_pitch); }
+  GPUCONV_DEVICE unsigned in_column(unsigned column, int h) const { return column + h * row_pitch; }
+  GPUCONV_DEVICE unsigned in_row(unsigned row, int w) const { return row + w * column_pitch; }
 
-  // A value of over 16 bytes moves in pieces.
+  // `mask` is all ones, or zero for zeros. A product with zero would turn an infinity into NaN.
   template <class Value>
-  using Piece = Select<(sizeof(Value) > 16), Chunk, Value>;
-
-  template <class Value>
-  GPUCONV_DEVICE Value load(int row, int column) const {
-    Piece<Value> pieces[sizeof(Value) / sizeof(Piece<Value>)];
-#pragma unroll
-    for (int i = 0; i < sizeof(pieces) / sizeof(pieces[0]); ++i) {
-      const char* source = at(row, column) + 16 * i;
-      pieces[i] = kShared ? load_shared<Piece<Value>>(source) : load_global<Piece<Value>>(source);
-    }
-    return bit_cast<Value>(pieces);
-  }
-
-  template <class Value>
-  GPUCONV_DEVICE void store(int row, int column, const Value& value, bool active = true) const {
-    constexpr int kPieces = sizeof(Value) / sizeof(Piece<Value>);
-    const auto pieces = bit_cast<Pack<Piece<Value>, kPieces>>(value);
+  GPUCONV_DEVICE Value load(unsigned offset, unsigned mask = ~0u) const {
+    constexpr int kBytes = sizeof(Value) < 16 ? sizeof(Value) : 16, kPieces = sizeof(Value) / kBytes;
+    SharedWord<kBytes> pieces[kPieces];
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       if constexpr (kShared) {
-        store_shared(at(row, column) + 16 * i, pieces[i], active);
+        pieces[i] = load_shared_word<kBytes>(offset + 16 * i);
       } else {
-        store_global(at(row, column) + 16 * i, pieces[i], active);
+        pieces[i] = load_global<SharedWord<kBytes>>(base + offset + 16 * i);
       }
+#pragma unroll
+      for (unsigned& word : pieces[i].at) word &= mask;
+    }
+    if constexpr (kBytes < 4) {
+      return bit_cast<Value>(Select<kBytes == 2, unsigned short, unsigned char>(pieces[0][0]));
+    } else {
+      return bit_cast<Value>(pieces);
+    }
+  }
+
+  template <class Value>
+  GPUCONV_DEVICE void store(unsigned offset, const Value& value, bool active = true) const {
+    constexpr int kBytes = sizeof(Value) < 16 ? sizeof(Value) : 16, kPieces = sizeof(Value) / kBytes;
+    Pack<SharedWord<kBytes>, kPieces> pieces;
+    if constexpr (kBytes < 4) {
+      pieces[0][0] = bit_cast<Select<kBytes == 2, unsigned short, unsigned char>>(value);
+    } else {
+      pieces = bit_cast<decltype(pieces)>(value);
+    }
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      if constexpr (kShared) {
+        store_shared_word<kBytes>(offset + 16 * i, pieces[i], active);
+      } else {
+        store_global(base + offset + 16 * i, pieces[i], active);
+      }
+    }
+  }
+
+  // Rounds to T. A lone 16-bit value is stored from the register that it was rounded into, with nothing to clear.
+  template <class T, int V>
+  GPUCONV_DEVICE void store_rounded(unsigned offset, const Pack<float, V>& values, bool active = true) const {
+    if constexpr (kShared && kIsHalfWidth<T> && V == 1) {
+      store_shared_word<2>(offset, {round_pair<T>(values[0], 0.0f)}, active);
+    } else {
+      store(offset, narrow_all<T>(values), active);
+    }
+  }
+
+  // An element of y. `weight` matters to a sum only.
+  template <class T, int V, class State>
+  GPUCONV_DEVICE void store_result(unsigned offset, const State& state, float weight, bool active = true) const {
+    if constexpr (!State::kSums && kIsHalfWidth<T> && V > 1) {
+      store(offset, state.cells(), active);
+    } else {
+      Pack<float, V> values;
+#pragma unroll
+      for (int i = 0; i < V; ++i) values[i] = State::kSums ? average<T>(state.value(i), weight) : state.value(i);
+      store_rounded<T>(offset, values, active);
+    }
+  }
+
+  // An element of the index, from positions that count from the window's corner (top, left).
+  template <class Index, class T, int V>
+  GPUCONV_DEVICE void store_index(unsigned offset, const LocatedMaximum<T, V>& state, const PoolWindows& windows,
+                                  int top, int left, bool active = true) const {
+    if constexpr (sizeof(Index) == 8) {
+      Pack<Index, V> indices;
+#pragma unroll
+      for (int i = 0; i < V; ++i) indices[i] = plane_index(windows, state.position(i), top, left);
+      store(offset, indices, active);
+    } else if constexpr (kShared && V == 1) {
+      store_shared_word<1>(offset, state.positions, active);
+    } else {
+      store(offset, state.position_bytes(), active);
     }
   }
 };
@@ -52,30 +105,6 @@ struct Operands {
   Cells<kShared> source, target, index;
 };
 
-// The elements of y. `weight` matters to a sum only.
-template <class T, int V>
-GPUCONV_DEVICE Pack<T, V> result_of(Sum<T, V> sum, float weight) {
-#pragma unroll
-  for (int i = 0; i < V; ++i) sum.values[i] = average<T>(sum.values[i], weight);
-  return narrow_all<T>(sum.values);
-}
-
-template <class State>
-GPUCONV_DEVICE auto result_of(const State& maximum, float) {
-  return maximum.cells();
-}
-
-// The elements of the index, from positions that count from the window's corner (top, left).
-template <class Index, class T, int V>
-GPUCONV_DEVICE Pack<Index, V> index_of(const LocatedMaximum<T, V>& state, const PoolWindows& windows, int top, int left) {
-  if constexpr (sizeof(Index) == 1) {
-    return state.position_bytes();
-  } else {
-    Pack<Index, V> indices;
-#pragma unroll
-    for (int i = 0; i < V; ++i) indices[i] = plane_index(windows, state.position(i), top, left);
-    return indices;
-  }
-}
+GPUCONV_DEVICE unsigned mask_of(bool keep) { return pinned(keep ? ~0u : 0u); }
 
 }  // namespace gpuconv::pool

@@ -50,7 +50,7 @@ struct PoolStage {
   void* data;
   int64 outer_stride, layer_stride;
   unsigned row_stride, column_stride;
-  int offset, layer_pitch, row_pitch, column_pitch;
+  int element, offset, layer_pitch, row_pitch, column_pitch;
   int joined;   // how many of columns, rows and layers, in that order, lie within a span
   int aligned;  // every span is whole 16-byte chunks
   int spans;    // of the largest tile, as are these:
@@ -89,7 +89,7 @@ struct PoolSlideStagedParams {
 struct PoolSlideDirectParams {
   PoolWindows windows;
   TensorRef source, target, index;
-  int batch, vectors;
+  int batch, channels;
   Divisor groups, lanes, columns, strips;  // `groups` of `lanes` vectors cover the channels
 };
 
@@ -112,7 +112,7 @@ struct PoolRouteParams {
   PoolScratch between, sums;
   PoolItems window_columns, rows, columns;  // the lines of each pass
   Divisor index_width;                      // of the window or the plane
-  int tops;  // offset in shared memory of the row that each window index counts from
+  int tops;                                 // offset in shared memory of the row that each window index counts from
 };
 
 // Where whole-window reductions go: to y, or with several `splits` to partials[((n * P + p) * Q + q) * C + c][split].

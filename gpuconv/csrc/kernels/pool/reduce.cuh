@@ -56,7 +56,8 @@ struct Window {
   GPUCONV_DEVICE void write(const PoolResults& p, int c, Candidate result, bool active) const {
     const PoolWindows& windows = p.windows;
     if constexpr (State::kSums) {
-      result.value = average<T>(result.value, weight_of<T>(windows.rows, rows) * weight_of<T>(windows.columns, columns));
+      result.value =
+          average<T>(result.value, weight_of<T>(windows.rows, rows) * weight_of<T>(windows.columns, columns));
     }
     store_global(element<T>(p.y, n, c, row, column), narrow<T>(result.value), active);
     if constexpr (State::kLocates) {
@@ -96,7 +97,8 @@ struct PlaneReduction {
     const Cells<true> cells = x.cells({layer, 0, 0, 0});
     const Window window(p.results, tile.outer);
     wait_for_tiles();
-    const auto cell = [&](int i) { return State::of(cells.load<Pack<T, 1>>(0, i), i); };
+    const unsigned plane = cells.row(0);
+    const auto cell = [&](int i) { return State::of(cells.load<Pack<T, 1>>(plane + i * sizeof(T)), i); };
     const int end = real ? tile.columns.end : 0;
     State state = State::empty();
     int i = tile.columns.first + lane;
@@ -124,7 +126,8 @@ struct PlaneReduction {
   static constexpr int kBatch = 8;
 };
 
-// A window of any strides, straight from global memory. A block is `lanes` vectors of channels by `slices` of the cells.
+// A window of any strides, straight from global memory. A block is `lanes` vectors of channels by `slices` of the
+// cells.
 template <class T, int V, int kThreads>
 struct ChannelReduction {
   static constexpr int kBatch = 8;
@@ -132,9 +135,11 @@ struct ChannelReduction {
 
   // Every `slices`-th cell from `first`. Positions count this thread's turns, which fit 16 bits.
   template <class State>
-  static GPUCONV_DEVICE State reduce_slice(const PoolChannelsParams& p, const Window& window, int c, int first, int end) {
+  static GPUCONV_DEVICE State reduce_slice(const PoolChannelsParams& p, const Window& window, int c, int first,
+                                           int end) {
     const PoolWindows& windows = p.results.windows;
-    const Range rows = window.rows.clipped(windows.rows.inputs), columns = window.columns.clipped(windows.columns.inputs);
+    const Range rows = window.rows.clipped(windows.rows.inputs),
+                columns = window.columns.clipped(windows.columns.inputs);
     const T* plane = element<T>(p.x, window.n, c, 0, 0);
     State state = State::empty();
 #pragma unroll 1
@@ -175,7 +180,8 @@ struct ChannelReduction {
     Candidate* candidates = reinterpret_cast<Candidate*>(dynamic_shared());
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      store_shared(candidates + i * kPitch + threadIdx.x, Candidate{state.value(i), first + state.position(i) * p.slices});
+      store_shared(candidates + i * kPitch + threadIdx.x,
+                   Candidate{state.value(i), first + state.position(i) * p.slices});
     }
     __syncthreads();  // Every slice's candidates are written.
     const int sharers = 1 << p.lane_shift, sharer = threadIdx.x & (sharers - 1);
@@ -185,7 +191,8 @@ struct ChannelReduction {
       Candidate result = no_candidate<State::kSums>();
 #pragma unroll 2
       for (int i = sharer; i < (c < channels ? p.slices : 0); i += sharers) {
-        result = combined<State>(result, load_shared<Candidate>(candidates + c % V * kPitch + i * p.lanes.value + c / V));
+        result =
+            combined<State>(result, load_shared<Candidate>(candidates + c % V * kPitch + i * p.lanes.value + c / V));
       }
       result = combine_lanes<State>(result, sharers);
       deliver<T, State>(p.results, window, number, first_channel + c, split, result, c < channels && sharer == 0);

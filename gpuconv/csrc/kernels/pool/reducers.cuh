@@ -117,7 +117,9 @@ struct LocatedMaximum {
   }
   GPUCONV_DEVICE Pack<T, V> cells() const { return best.cells(); }
   GPUCONV_DEVICE float value(int i) const { return best.value(i); }
-  GPUCONV_DEVICE int position(int i) const { return kPaired ? positions[i / 2] >> 16 * (i % 2) & 0xffff : positions[i]; }
+  GPUCONV_DEVICE int position(int i) const {
+    return kPaired ? positions[i / 2] >> 16 * (i % 2) & 0xffff : positions[i];
+  }
   GPUCONV_DEVICE Pack<unsigned char, V> position_bytes() const {
     if constexpr (kPaired) {
       const Pack<unsigned, 2> bytes = {__byte_perm(positions[0], positions[1], 0x6420),
@@ -132,14 +134,10 @@ struct LocatedMaximum {
   }
 };
 
-// Zeros unless `real`. A product with zero would turn an infinity into NaN.
-template <class Value>
-GPUCONV_DEVICE Value zero_unless(bool real, const Value& value) {
-  using Bits = Select<sizeof(Value) == 2, unsigned short, unsigned>;
-  auto words = bit_cast<Pack<Bits, sizeof(Value) / sizeof(Bits)>>(value);
-#pragma unroll
-  for (int i = 0; i < sizeof(Value) / sizeof(Bits); ++i) words[i] = real ? words[i] : 0;
-  return bit_cast<Value>(words);
+template <class State>
+GPUCONV_DEVICE State merged(State earlier, const State& later) {
+  earlier.merge(later);
+  return earlier;
 }
 
 }  // namespace gpuconv::pool

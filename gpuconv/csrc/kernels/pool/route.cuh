@@ -41,21 +41,23 @@ GPUCONV_DEVICE void clear(const PoolScratch& array) {
   }
 }
 
-template <class T, class Index, int kThreads>
-GPUCONV_DEVICE void route_tile(const PoolRouteParams& p) {
+template <class T, int kThreads>
+__device__ void route(const PoolRouteParams& p) {
   const PoolAxis &rows = p.staged.windows.rows, &columns = p.staged.windows.columns;
   const Box tile = block_tile(p.staged.tiling);
   const Region x = {tile.rows, tile.columns};
-  const Region y = {covering(rows, x.rows).clipped(rows.outputs), covering(columns, x.columns).clipped(columns.outputs)};
+  const Region y = {covering(rows, x.rows).clipped(rows.outputs),
+                    covering(columns, x.columns).clipped(columns.outputs)};
   const Staged<T, kThreads> gradients(p.staged.source, tile, y), target(p.staged.target, tile, x);
-  const Staged<Index, kThreads> indices(p.staged.index, tile, y);
+  const Staged<unsigned char, kThreads> indices(p.staged.index, tile, y);
   const auto between = [&](Item item) {
     return shared_cells(p.between, p.between.offset, {x.rows, y.columns}, item, sizeof(RowGradient));
   };
   const auto sums = [&](Item item) { return shared_cells(p.sums, p.sums.offset, x, item, sizeof(float)); };
+  const bool plane = p.staged.windows.index_kind == PoolIndex::plane;
   // Where an index counts from.
-  const auto corner = [](const PoolAxis& axis, int window) {
-    return sizeof(Index) == 1 ? covered(axis, {window, window + 1}).first : 0;
+  const auto corner = [&](const PoolAxis& axis, int window) {
+    return plane ? 0 : covered(axis, {window, window + 1}).first;
   };
   const auto top = [&](int window) { return dynamic_shared() + p.tops + (window - y.rows.first) * int(sizeof(int)); };
   gradients.load();
@@ -68,15 +70,17 @@ GPUCONV_DEVICE void route_tile(const PoolRouteParams& p) {
     const int q = y.columns.first + item.column;
     if (q >= y.columns.end) return;
     const Cells<true> gradient = gradients.cells(item), index = indices.cells(item), to = between(item);
+    const unsigned gradient_column = gradient.column(q), index_column = index.column(q), to_column = to.column(q);
     const int left = corner(columns, q);
     const auto load = [&](int window) {
-      const auto [r, s] = divide(int(index.load<Index>(window, q)), p.index_width);
-      return Routed{widen(gradient.load<T>(window, q)), load_shared<int>(top(window)) + r, left + s};
+      const unsigned at = index.in_column(index_column, window);  // An int64's low half holds all of it.
+      const auto [r, s] = divide(plane ? index.load<int>(at) : index.load<unsigned char>(at), p.index_width);
+      return Routed{widen(gradient.load<T>(gradient.in_column(gradient_column, window))),
+                    load_shared<int>(top(window)) + r, left + s};
     };
     walk_line(y.rows, load, [&](const Routed& next, bool real) {
-      const bool active = real && x.rows.holds(next.row);
-      const float sum = load_shared<float>(to.at(next.row, q), active) + next.gradient;
-      to.store(next.row, q, RowGradient{sum, next.column}, active);
+      const unsigned at = to.in_column(to_column, x.rows.nearest(next.row));
+      to.store(at, RowGradient{to.load<float>(at) + next.gradient, next.column}, real && x.rows.holds(next.row));
     });
   });
   __syncthreads();  // The columns are summed, and the sums may overwrite the staged tiles.
@@ -87,10 +91,11 @@ GPUCONV_DEVICE void route_tile(const PoolRouteParams& p) {
     const int h = x.rows.first + item.row;
     if (h >= x.rows.end) return;
     const Cells<true> from = between(item), to = sums(item);
-    const auto load = [&](int q) { return from.load<RowGradient>(h, q); };
+    const unsigned from_row = from.row(h), to_row = to.row(h);
+    const auto load = [&](int q) { return from.load<RowGradient>(from.in_row(from_row, q)); };
     walk_line(y.columns, load, [&](const RowGradient& next, bool real) {
-      const bool active = real && x.columns.holds(next.column);
-      to.store(h, next.column, load_shared<float>(to.at(h, next.column), active) + next.sum, active);
+      const unsigned at = to.in_row(to_row, x.columns.nearest(next.column));
+      to.store(at, to.load<float>(at) + next.sum, real && x.columns.holds(next.column));
     });
   });
   __syncthreads();  // The rows are summed, and the results may overwrite the first pass's.
@@ -99,16 +104,14 @@ GPUCONV_DEVICE void route_tile(const PoolRouteParams& p) {
     const int w = x.columns.first + item.column;
     if (w >= x.columns.end) return;
     const Cells<true> from = sums(item), to = target.cells(item);
-    for (int h = x.rows.first; h < x.rows.end; ++h) to.store(h, w, narrow<T>(from.load<float>(h, w)));
+    const unsigned from_column = from.column(w), to_column = to.column(w);
+#pragma unroll 4
+    for (int h = x.rows.first; h < x.rows.end; ++h) {
+      to.store_rounded<T>(to.in_column(to_column, h), from.load<Pack<float, 1>>(from.in_column(from_column, h)));
+    }
   });
   __syncthreads();  // Every result is in shared memory.
   target.store();
-}
-
-template <class T, int kThreads>
-__device__ void route(const PoolRouteParams& p) {
-  if (p.staged.windows.index_kind == PoolIndex::plane) return route_tile<T, int64, kThreads>(p);
-  route_tile<T, unsigned char, kThreads>(p);
 }
 
 }  // namespace gpuconv::pool

@@ -1,7 +1,7 @@
 // Any window, as two passes through shared memory: across each row, then down each column.
 //
-// A window costs its width plus its height, not its area. With stride 1, four adjacent windows also share the cells that
-// they all hold. The gradient of an average is the same two passes, over the windows that cover each cell.
+// A window costs its width plus its height, not its area. With stride 1, four adjacent windows also share the cells
+// that they all hold. The gradient of an average is the same two passes, over the windows that cover each cell.
 #pragma once
 
 #include "pool/staging.cuh"
@@ -26,14 +26,19 @@ struct TileAxis {
 
   GPUCONV_DEVICE TileAxis(const PoolAxis& axis, Range targets, int table, int run)
       : axis(axis), targets(targets), table(table), run(run) {
-    sources = kBackward ? covering(axis, targets).clipped(axis.outputs) : staged_inputs(axis, targets, covered(axis, targets));
+    sources = kBackward ? covering(axis, targets).clipped(axis.outputs)
+                        : staged_inputs(axis, targets, covered(axis, targets));
   }
 
   GPUCONV_DEVICE char* entry(int number) const { return dynamic_shared() + table + number * int(sizeof(Reach)); }
-  GPUCONV_DEVICE int table_end() const { return table + (targets.size() + (kBackward ? sources.size() : 0)) * sizeof(Reach); }
+  GPUCONV_DEVICE int table_end() const {
+    return table + (targets.size() + (kBackward ? sources.size() : 0)) * sizeof(Reach);
+  }
   GPUCONV_DEVICE Reach reach(int target) const { return load_shared<Reach>(entry(target - targets.first)); }
   // What a source's gradient is multiplied by.
-  GPUCONV_DEVICE float share(int source) const { return load_shared<float>(entry(targets.size() + source - sources.first)); }
+  GPUCONV_DEVICE float share(int source) const {
+    return load_shared<float>(entry(targets.size() + source - sources.first));
+  }
 
   GPUCONV_DEVICE Reach find_reach(int target) const {
     if constexpr (kBackward) {
@@ -54,52 +59,43 @@ struct TileAxis {
 #pragma unroll 1
       for (int i = threadIdx.x; i < sources.size(); i += kThreads) {
         const Range window = covered(axis, {sources.first + i, sources.first + i + 1});
-        store_shared(entry(targets.size() + i), reciprocal_of(axis, window));
+        store_shared(entry(targets.size() + i), share_of(axis, window));
       }
     }
   }
 
-  // Calls emit(target, state) on one run of targets, given the state of each source.
+  // Calls emit(target, state) on one run of targets, given load(source, mask); see Cells::load.
   template <class State, class Load, class Emit>
   GPUCONV_DEVICE void reduce(int number, Load load, Emit emit) const {
     const int target = targets.first + number * run;
     if (target >= targets.end) return;
-    const auto real = [&](int i) {
-      State state = load(i);
+    const auto real = [&](int i, unsigned mask = ~0u) {
+      State state = load(i, State::kSums ? mask : ~0u);
       if constexpr (kBackward) state = state.scaled(share(i));
       return state;
     };
-    const auto padded = [&](int i) { return zero_unless(!State::kSums || sources.holds(i), real(sources.nearest(i))); };
+    const auto padded = [&](int i) { return real(sources.nearest(i), sources.holds(i) ? ~0u : 0u); };
     const Reach at = reach(target);
     // With stride 1, what all of the run's windows hold; else the one window.
     const int first = run == 1 ? at.first : at.start + kRun - 1;
     State states[kRun];
-    states[0] = zero_unless(!kBackward || first < at.end, padded(first));
+    states[0] = real(sources.nearest(first), sources.holds(first) && first < at.end ? ~0u : 0u);
 #pragma unroll 2
     for (int i = max(first + axis.dilation, sources.first); i < at.end; i += axis.dilation) states[0].merge(real(i));
     if (run == kRun) {
 #pragma unroll
-      for (int j = 1; j < kRun; ++j) {
-        states[j] = states[j - 1];
-        states[j].merge(padded(at.start + axis.taps + j - 1));
-      }
+      for (int j = 1; j < kRun; ++j) states[j] = merged(states[j - 1], padded(at.start + axis.taps + j - 1));
       State head = padded(first - 1);
 #pragma unroll
       for (int j = kRun - 2; j >= 0; --j) {
-        states[j] = joined(head, states[j]);
-        if (j > 0) head = joined(padded(at.start + j - 1), head);
+        states[j] = merged(head, states[j]);
+        if (j > 0) head = merged(padded(at.start + j - 1), head);
       }
     }
 #pragma unroll
     for (int j = 0; j < kRun; ++j) {
       if (j < run && target + j < targets.end) emit(target + j, states[j]);
     }
-  }
-
-  template <class State>
-  static GPUCONV_DEVICE State joined(State earlier, const State& later) {
-    earlier.merge(later);
-    return earlier;
   }
 };
 
@@ -124,41 +120,44 @@ GPUCONV_DEVICE void separable(const PoolSeparableParams& p) {
     const int h = rows.sources.first + item.row, row_position = item.row * windows.columns.span - columns.sources.first;
     if (h >= rows.sources.end) return;
     const Cells<true> from = source.cells(item, V), to = between(item);
-    columns.template reduce<State>(
-        item.column, [&](int w) { return State::of(from.load<Pack<T, V>>(h, w), row_position + w); },
-        [&](int q, const State& state) { to.store(h, q, state); });
+    const unsigned from_row = from.row(h), to_row = to.row(h);
+    const auto load = [&](int w, unsigned mask) {
+      return State::of(from.load<Pack<T, V>>(from.in_row(from_row, w), mask), row_position + w);
+    };
+    columns.template reduce<State>(item.column, load,
+                                   [&](int q, State state) { to.store(to.in_row(to_row, q), state); });
   });
   __syncthreads();  // The rows are reduced, and the results may overwrite the source.
 
   const Staged<T, kThreads> target(p.staged.target, tile, written);
-  const Staged<unsigned char, kThreads> window_index(p.staged.index, tile, written);
-  const Staged<int64, kThreads> plane_index(p.staged.index, tile, written);
+  const Staged<unsigned char, kThreads> index(p.staged.index, tile, written);
   for_each_item<kThreads>(p.down, tile, V, [&](Item item) {
     const int q = columns.targets.first + item.column;
     if (q >= columns.targets.end) return;
-    const Cells<true> from = between(item), to = target.cells(item, V);
+    const Cells<true> from = between(item), values = target.cells(item, V), indices = index.cells(item, V);
+    const unsigned from_column = from.column(q), value_column = values.column(q), index_column = indices.column(q);
     const Reach column = columns.reach(q);
-    const auto emit = [&](int row_number, State state) {
-      if constexpr (kBackward) {
-        to.store(row_number, q, narrow_all<T>(state.values));
-      } else {
-        const Reach row = rows.reach(row_number);
-        to.store(row_number, q, result_of(state, row.weight * column.weight));
-        if constexpr (State::kLocates) {
-          state = state.moved((rows.sources.first - row.start) * windows.columns.span + columns.sources.first - column.start);
-          if (windows.index_kind == PoolIndex::window) {
-            window_index.cells(item, V).store(row_number, q, state.position_bytes());
-          } else {
-            plane_index.cells(item, V).store(row_number, q, index_of<int64>(state, windows, row.start, column.start));
-          }
+    const auto load = [&](int h, unsigned mask) { return from.load<State>(from.in_column(from_column, h), mask); };
+    rows.template reduce<State>(item.row, load, [&](int number, State state) {
+      const unsigned value_at = values.in_column(value_column, number),
+                     index_at = indices.in_column(index_column, number);
+      if constexpr (kBackward) return values.store_rounded<T>(value_at, state.values);
+      const Reach row = rows.reach(number);
+      values.store_result<T, V>(value_at, state, row.weight * column.weight);
+      if constexpr (State::kLocates) {
+        state =
+            state.moved((rows.sources.first - row.start) * windows.columns.span + columns.sources.first - column.start);
+        if (windows.index_kind == PoolIndex::plane) {
+          indices.store_index<int64>(index_at, state, windows, row.start, column.start);
+        } else {
+          indices.store_index<unsigned char>(index_at, state, windows, row.start, column.start);
         }
       }
-    };
-    rows.template reduce<State>(item.row, [&](int h) { return from.load<State>(h, q); }, emit);
+    });
   });
   __syncthreads();  // Every result is in shared memory.
   target.store();
-  if constexpr (State::kLocates) windows.index_kind == PoolIndex::window ? window_index.store() : plane_index.store();
+  if constexpr (State::kLocates) index.store();
 }
 
 template <class T, int V, int kThreads>

@@ -9,21 +9,46 @@
 
 namespace gpuconv::pool {
 
-template <int kTapsValue, int kStrideValue, int kRowsValue, int kColumnsValue>
-struct Walk {
-  static constexpr int kTaps = kTapsValue, kStride = kStrideValue, kRows = kRowsValue, kColumns = kColumnsValue;
-  static constexpr int kOverlap = kTaps - kStride;
+// The unusual form of a pass has int64 indices, or averages whose divisor differs from window to window.
+template <int kTapsValue, int kStrideValue, bool kUnusual = false>
+struct Shape {
+  static constexpr int kTaps = kTapsValue, kStride = kStrideValue, kOverlap = kTaps - kStride;
+  static constexpr bool kUneven = kUnusual;
+  using Index = Select<kUnusual, int64, unsigned char>;
 
   static GPUCONV_DEVICE Range window(const PoolAxis& axis, int step) {
     return {step * kStride - axis.padding, step * kStride - axis.padding + kTaps};
   }
 };
 
+template <class Window, int kRowsValue, int kColumnsValue, int kVectorValue>
+struct Walk : Window {
+  static constexpr int kRows = kRowsValue, kColumns = kColumnsValue, kVector = kVectorValue;
+};
+
 // What one thread does: these steps down, from this step across. It may read `readable` and writes within `writable`.
+// In global memory a strip is `kRows` steps at most, so that there is no loop.
 struct Strip {
   Range steps;
   int column;
   Region readable, writable;
+};
+
+// N adjacent columns of a plane, each replaced by the nearest of `real`.
+template <int N>
+struct Columns {
+  unsigned offsets[N], masks[N];
+  int nearest[N];
+
+  template <bool kShared>
+  GPUCONV_DEVICE Columns(const Cells<kShared>& cells, int first, Range real) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      nearest[j] = real.nearest(first + j);
+      offsets[j] = cells.column(nearest[j]);
+      masks[j] = mask_of(nearest[j] == first + j);
+    }
+  }
 };
 
 template <class T, template <class, int> class Reducer>
@@ -31,39 +56,41 @@ struct SlideForward {
   static constexpr bool kBackward = false, kIndexed = Reducer<T, 1>::kLocates, kAverages = Reducer<T, 1>::kSums;
   using Element = T;
 
-  // One input row, reduced across each of the strip's windows. Positions count from the strip's corner.
-  template <class W, int V, class Source, class State>
-  static GPUCONV_DEVICE void reduce_row(State* windows, const Source& x, const Region& real, int row, int top, int left) {
-    constexpr int kWidth = W::kColumns * W::kStride + W::kOverlap;
-    const int h = real.rows.nearest(row);
-    State cells[kWidth];
-#pragma unroll
-    for (int j = 0; j < kWidth; ++j) {
-      const int w = real.columns.nearest(left + j);
-      const auto loaded = x.template load<Pack<T, V>>(h, w);
-      cells[j] = State::of(zero_unless(!State::kSums || (h == row && w == left + j), loaded), w - left);
-    }
-#pragma unroll
-    for (int q = 0; q < W::kColumns; ++q) {
-      State state = cells[q * W::kStride];
-#pragma unroll
-      for (int s = 1; s < W::kTaps; ++s) state.merge(cells[q * W::kStride + s]);
-      windows[q] = state.moved((h - top) * W::kTaps - q * W::kStride);
-    }
-  }
-
-  template <class W, int V, class Index, bool kShared>
+  template <class W, bool kShared>
   static GPUCONV_DEVICE void run(const PoolWindows& p, const Operands<kShared>& io, const Strip& strip) {
+    constexpr int V = W::kVector, kAdvance = W::kRows * W::kStride, kWidth = W::kColumns * W::kStride + W::kOverlap;
     using State = Reducer<T, V>;
-    constexpr int kAdvance = W::kRows * W::kStride;
-    const int top = W::window(p.rows, strip.steps.first).first, left = W::window(p.columns, strip.column).first;
+    const int left = W::window(p.columns, strip.column).first;
+    const Columns<kWidth> from(io.source, left, strip.readable.columns);
+    unsigned values[W::kColumns], indices[W::kColumns];
     float weights[W::kColumns];
 #pragma unroll
-    for (int q = 0; q < W::kColumns; ++q) weights[q] = weight_of<T>(p.columns, W::window(p.columns, strip.column + q));
+    for (int q = 0; q < W::kColumns; ++q) {
+      values[q] = io.target.column(strip.column + q), indices[q] = io.index.column(strip.column + q);
+      weights[q] = W::kUneven ? uneven_weight<T>(p.columns, W::window(p.columns, strip.column + q)) : 1.0f;
+    }
+
+    // Input rows, each reduced across the strip's windows. Positions count from the strip's first row.
     struct {
       State at[W::kColumns];
     } rows[W::kOverlap + kAdvance];
-    const auto load = [&](int i, int row) { reduce_row<W, V>(rows[i].at, io.source, strip.readable, row, top, left); };
+    const int top = W::window(p.rows, strip.steps.first).first;
+    const auto load = [&](int i, int row) {
+      const int h = strip.readable.rows.nearest(row);
+      const unsigned row_mask = mask_of(h == row);
+      State cells[kWidth];
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        const unsigned offset = io.source.in_column(from.offsets[j], h),
+                       mask = kAverages ? row_mask & from.masks[j] : ~0u;
+        cells[j] = State::of(io.source.template load<Pack<T, V>>(offset, mask), from.nearest[j] - left);
+      }
+#pragma unroll
+      for (int q = 0; q < W::kColumns; ++q) {
+        const State across = reduce<W::kTaps>([&](int s) { return cells[q * W::kStride + s]; }, q);
+        rows[i].at[q] = across.moved((h - top) * W::kTaps);
+      }
+    };
 #pragma unroll
     for (int i = 0; i < W::kOverlap; ++i) load(i, top + i);
     int step = strip.steps.first;
@@ -74,18 +101,18 @@ struct SlideForward {
 #pragma unroll
       for (int r = 0; r < W::kRows; ++r, ++step) {
         const Range window = W::window(p.rows, step);
-        const float weight = weight_of<T>(p.rows, window);
+        const float weight = W::kUneven ? uneven_weight<T>(p.rows, window) : even_weight<T>(p.rows);
 #pragma unroll
         for (int q = 0; q < W::kColumns; ++q) {
-          State state = rows[r * W::kStride].at[q];
-#pragma unroll
-          for (int i = 1; i < W::kTaps; ++i) state.merge(rows[r * W::kStride + i].at[q]);
-          const int column = strip.column + q;
-          const bool active = (r == 0 || step < strip.steps.end) && (q == 0 || column < strip.writable.columns.end);
-          io.target.store(step, column, result_of(state, weight * weights[q]), active);
-          if constexpr (State::kLocates) {
-            state = state.moved((top - window.first) * W::kTaps);
-            io.index.store(step, column, index_of<Index>(state, p, window.first, left + q * W::kStride), active);
+          const State state = reduce<W::kTaps>([&](int i) { return rows[r * W::kStride + i].at[q]; }, r);
+          const bool active =
+              (r == 0 || step < strip.steps.end) && (q == 0 || strip.column + q < strip.writable.columns.end);
+          io.target.template store_result<T, V>(io.target.in_column(values[q], step), state, weight * weights[q],
+                                                active);
+          if constexpr (kIndexed) {
+            const State from_corner = state.moved((top - window.first) * W::kTaps - q * W::kStride);
+            io.index.template store_index<typename W::Index>(io.index.in_column(indices[q], step), from_corner, p,
+                                                             window.first, left + q * W::kStride, active);
           }
         }
       }
@@ -93,139 +120,157 @@ struct SlideForward {
       for (int i = 0; i < W::kOverlap; ++i) rows[i] = rows[kAdvance + i];
     } while (kShared && step < strip.steps.end);
   }
-};
 
-// One row of the windows that reach a strip's columns of x, the first `kOverlap` of them from the left.
-// add_to(sum, r, j) adds what they send to their row r, in the strip's column j.
-template <class T, class W, int V, class Index>
-struct AverageGradients {
-  Sum<T, V> columns[W::kColumns * W::kStride];
-
-  template <class Io>
-  GPUCONV_DEVICE void load(const PoolWindows& p, const Io& io, const Region& real, int row, int first) {
-    const int h = real.rows.nearest(row);
-    Sum<T, V> shares[W::kOverlap + W::kColumns];
-#pragma unroll
-    for (int q = 0; q < W::kOverlap + W::kColumns; ++q) {
-      const int w = real.columns.nearest(first + q);
-      const auto gradient = zero_unless(h == row && w == first + q, io.source.template load<Pack<T, V>>(h, w));
-      shares[q] = Sum<T, V>::of(gradient, 0).scaled(reciprocal_of(p.columns, W::window(p.columns, w)));
-    }
-    const float share = reciprocal_of(p.rows, W::window(p.rows, h));
-#pragma unroll
-    for (int j = 0; j < W::kColumns * W::kStride; ++j) {
-      Sum<T, V> sum = shares[W::kOverlap + j / W::kStride];
-#pragma unroll
-      for (int back = 1; j % W::kStride + back * W::kStride < W::kTaps; ++back) {
-        sum.merge(shares[W::kOverlap + j / W::kStride - back]);
-      }
-      columns[j] = sum.scaled(share);
-    }
-  }
-
-  // Adding to -0 changes nothing, so the compiler drops the first addition.
-  static GPUCONV_DEVICE float zero() { return -0.0f; }
-  GPUCONV_DEVICE void add_to(Sum<T, V>& sum, int, int j) const { sum.merge(columns[j]); }
-};
-
-template <class T, class W, int V, class Index>
-struct MaximumGradients {
-  static constexpr int kWindows = W::kOverlap + W::kColumns;
-  Pack<float, V> gradients[kWindows];
-  Pack<int, V> chosen[kWindows];  // counted from the window's corner
-  int width;
-
-  template <class Io>
-  GPUCONV_DEVICE void load(const PoolWindows& p, const Io& io, const Region& real, int row, int first) {
-    const int h = real.rows.nearest(row);
-    width = sizeof(Index) == 1 ? W::kTaps : p.columns.inputs;
-#pragma unroll
-    for (int q = 0; q < kWindows; ++q) {
-      const int w = real.columns.nearest(first + q);
-      gradients[q] = widen_all(zero_unless(h == row && w == first + q, io.source.template load<Pack<T, V>>(h, w)));
-      const auto indices = io.index.template load<Pack<Index, V>>(h, w);
-      const int corner = sizeof(Index) == 1 ? 0 : W::window(p.rows, h).first * width + W::window(p.columns, w).first;
-#pragma unroll
-      for (int i = 0; i < V; ++i) chosen[q][i] = int(indices[i]) - corner;
-    }
-  }
-
-  static GPUCONV_DEVICE float zero() { return 0.0f; }
-  GPUCONV_DEVICE void add_to(Sum<T, V>& sum, int r, int j) const {
-#pragma unroll
-    for (int back = 0; j % W::kStride + back * W::kStride < W::kTaps; ++back) {
-      const int q = W::kOverlap + j / W::kStride - back, s = j % W::kStride + back * W::kStride;
-#pragma unroll
-      for (int i = 0; i < V; ++i) {
-        if (chosen[q][i] == r * width + s) sum.values[i] += gradients[q][i];
-      }
+  // With stride 1, an even window's last two parts are the next one's first two. Grouping them so merges them once.
+  template <int kTaps, class Part>
+  static GPUCONV_DEVICE auto reduce(Part part, int window) {
+    if constexpr (kTaps == 1) return part(0);
+    if constexpr (kTaps == 2) return merged(part(0), part(1));
+    if constexpr (kTaps == 3) {
+      return window % 2 ? merged(merged(part(0), part(1)), part(2)) : merged(part(0), merged(part(1), part(2)));
     }
   }
 };
 
-// Step t is the block of x at the corner of window t, which that window and the `kOverlap` before it reach.
+// Step t completes the block of x at the corner of window t, which that window and the `kOverlap` before it reach.
 template <class T, bool kMaximum>
 struct SlideBackward {
   static constexpr bool kBackward = true, kIndexed = kMaximum, kAverages = !kMaximum;
   using Element = T;
 
-  template <class W, int V, class Index, bool kShared>
-  static GPUCONV_DEVICE void run(const PoolWindows& p, const Operands<kShared>& io, const Strip& strip) {
-    using Row = Select<kMaximum, MaximumGradients<T, W, V, Index>, AverageGradients<T, W, V, Index>>;
-    const int left = W::window(p.columns, strip.column).first;
-    int step = strip.steps.first;
-    Row rows[W::kOverlap + W::kRows];
-    const auto load = [&](int i) {
-      rows[i].load(p, io, strip.readable, step + i - W::kOverlap, strip.column - W::kOverlap);
-    };
+  // One row of the windows that reach the strip, as loaded.
+  template <class W>
+  struct Row {
+    Pack<T, W::kVector> gradients[W::kOverlap + W::kColumns];
+    Pack<typename W::Index, W::kVector> indices[W::kOverlap + W::kColumns];
+    Range window;
+  };
+
+  // The rows of x that the newest row of windows covers; the first `kOverlap` hold what earlier windows sent.
+  template <class W>
+  using Sums = Sum<T, W::kVector>[W::kTaps][W::kColumns * W::kStride];
+
+  template <class W>
+  static GPUCONV_DEVICE void add_averages(Sums<W>& sums, const PoolWindows& p, const Row<W>& row, const float* shares) {
+    using State = Sum<T, W::kVector>;
+    const float share = W::kUneven ? uneven_share(p.rows, row.window) : p.rows.reciprocal;
+    const auto gradient = [&](int q) { return State::of(row.gradients[q], 0).scaled(shares[q]); };
 #pragma unroll
-    for (int i = 0; i < W::kOverlap; ++i) load(i);
-#pragma unroll 1
-    do {
+    for (int j = 0; j < W::kColumns * W::kStride; ++j) {
+      State across = gradient(W::kOverlap + j / W::kStride);
 #pragma unroll
-      for (int i = W::kOverlap; i < W::kOverlap + W::kRows; ++i) load(i);
+      for (int s = j % W::kStride + W::kStride; s < W::kTaps; s += W::kStride) {
+        across.merge(gradient(W::kOverlap + (j - s) / W::kStride));
+      }
+      across = across.scaled(share);
 #pragma unroll
-      for (int i = 0; i < W::kRows * W::kStride; ++i) {
-        const int h = W::window(p.rows, step).first + i;
-        const bool row_active = strip.writable.rows.holds(h) && (i < W::kStride || step + i / W::kStride < strip.steps.end);
+      for (int r = 0; r < W::kTaps; ++r) sums[r][j] = r < W::kOverlap ? merged(sums[r][j], across) : across;
+    }
+  }
+
+  template <class W>
+  static GPUCONV_DEVICE void add_maxima(Sums<W>& sums, const PoolWindows& p, const Row<W>& row, int left) {
+    constexpr bool kPlane = sizeof(typename W::Index) == 8;
 #pragma unroll
-        for (int j = 0; j < W::kColumns * W::kStride; ++j) {
-          Sum<T, V> sum;
+    for (int q = 0; q < W::kOverlap + W::kColumns; ++q) {
+      const Pack<float, W::kVector> gradients = widen_all(row.gradients[q]);
 #pragma unroll
-          for (int v = 0; v < V; ++v) sum.values[v] = Row::zero();
+      for (int tap = 0; tap < W::kTaps * W::kTaps; ++tap) {
+        const int r = tap / W::kTaps, s = tap % W::kTaps, j = (q - W::kOverlap) * W::kStride + s;
+        if (j < 0 || j >= W::kColumns * W::kStride) continue;
+        const int index = kPlane ? (row.window.first + r) * p.columns.inputs + left + j : tap;
+        const bool first = r >= W::kOverlap && s >= W::kOverlap;  // No earlier window holds this cell.
 #pragma unroll
-          for (int back = 0; i % W::kStride + back * W::kStride < W::kTaps; ++back) {
-            rows[W::kOverlap + i / W::kStride - back].add_to(sum, i % W::kStride + back * W::kStride, j);
-          }
-          io.target.store(h, left + j, narrow_all<T>(sum.values), row_active && strip.writable.columns.holds(left + j));
+        for (int i = 0; i < W::kVector; ++i) {
+          float& sum = sums[r][j].values[i];
+          sum = int(row.indices[q][i]) == index ? (first ? gradients[i] : sum + gradients[i]) : (first ? 0.0f : sum);
         }
       }
+    }
+  }
+
+  template <class W, bool kShared>
+  static GPUCONV_DEVICE void run(const PoolWindows& p, const Operands<kShared>& io, const Strip& strip) {
+    constexpr int V = W::kVector, kWindows = W::kOverlap + W::kColumns, kWidth = W::kColumns * W::kStride;
+    const int left = W::window(p.columns, strip.column).first;
+    const Columns<kWindows> gradients(io.source, strip.column - W::kOverlap, strip.readable.columns);
+    const Columns<kWindows> indices(io.index, strip.column - W::kOverlap, strip.readable.columns);
+    float shares[kWindows];
 #pragma unroll
-      for (int i = 0; i < W::kOverlap; ++i) rows[i] = rows[W::kRows + i];
-      step += W::kRows;
+    for (int q = 0; q < kWindows; ++q) {
+      shares[q] = W::kUneven ? uneven_share(p.columns, W::window(p.columns, gradients.nearest[q])) : 1.0f;
+    }
+    const unsigned target = io.target.column(left);
+    const auto load = [&](int step) {
+      const int h = strip.readable.rows.nearest(step);
+      const unsigned row_mask = mask_of(h == step);
+      Row<W> row;
+      row.window = W::window(p.rows, h);
+#pragma unroll
+      for (int q = 0; q < kWindows; ++q) {
+        const unsigned offset = io.source.in_column(gradients.offsets[q], h);
+        row.gradients[q] = io.source.template load<Pack<T, V>>(offset, row_mask & gradients.masks[q]);
+        if constexpr (kMaximum) {
+          row.indices[q] =
+              io.index.template load<Pack<typename W::Index, V>>(io.index.in_column(indices.offsets[q], h));
+        }
+      }
+      return row;
+    };
+    Sums<W> sums = {};
+    const auto add = [&](const Row<W>& row) {
+#pragma unroll
+      for (int i = 0; i < W::kOverlap * kWidth; ++i)
+        sums[i / kWidth][i % kWidth] = sums[i / kWidth + W::kStride][i % kWidth];
+      kMaximum ? add_maxima<W>(sums, p, row, left) : add_averages<W>(sums, p, row, shares);
+    };
+    int step = strip.steps.first;
+#pragma unroll
+    for (int i = 0; i < W::kOverlap; ++i) add(load(step - W::kOverlap + i));
+#pragma unroll 1
+    do {
+      Row<W> rows[W::kRows];
+#pragma unroll
+      for (int i = 0; i < W::kRows; ++i) rows[i] = load(step + i);
+#pragma unroll
+      for (int i = 0; i < W::kRows; ++i, ++step) {
+        add(rows[i]);
+#pragma unroll
+        for (int r = 0; r < W::kStride; ++r) {
+          const int h = W::window(p.rows, step).first + r;
+          const bool row_active = strip.writable.rows.holds(h) && (i == 0 || step < strip.steps.end);
+#pragma unroll
+          for (int j = 0; j < kWidth; ++j) {
+            io.target.template store_rounded<T>(io.target.in_row(io.target.in_column(target, h), j), sums[r][j].values,
+                                                row_active && strip.writable.columns.holds(left + j));
+          }
+        }
+      }
     } while (kShared && step < strip.steps.end);
   }
 };
 
-// Runs Kernel::run<Pass, taps, stride, index type> for the problem's window. Windows of one cell are what adaptive
-// averaging to the input's own size has; int64 indices are for unpooling, which goes with 2x2.
-template <class Kernel, class Pass, class Params>
-GPUCONV_DEVICE void slide(const Params& p, const PoolWindows& windows) {
+// Calls run(Shape) for the problem's window. Windows of one cell are what adaptive averaging to the input's own size
+// has. int64 indices are for unpooling, which goes with 2x2.
+template <class Pass, class Run>
+GPUCONV_DEVICE void with_shape(const PoolWindows& p, Run run) {
+  const bool pairs = p.rows.taps == 2, strided = p.rows.stride == 2;
   if constexpr (Pass::kAverages) {
-    if (windows.rows.taps == 1) return Kernel::template run<Pass, 1, 1, unsigned char>(p);
+    if (p.rows.taps == 1) return run(Shape<1, 1>{});
+    if (p.rows.count == 0) {
+      return pairs ? run(Shape<2, 2, true>{}) : strided ? run(Shape<3, 2, true>{}) : run(Shape<3, 1, true>{});
+    }
   }
   if constexpr (Pass::kIndexed) {
-    if (windows.index_kind == PoolIndex::plane) return Kernel::template run<Pass, 2, 2, int64>(p);
+    if (p.index_kind == PoolIndex::plane) return run(Shape<2, 2, true>{});
   }
-  if (windows.rows.taps == 2) return Kernel::template run<Pass, 2, 2, unsigned char>(p);
-  if (windows.rows.stride == 2) return Kernel::template run<Pass, 3, 2, unsigned char>(p);
-  Kernel::template run<Pass, 3, 1, unsigned char>(p);
+  pairs ? run(Shape<2, 2>{}) : strided ? run(Shape<3, 2>{}) : run(Shape<3, 1>{});
 }
 
-// The first step that has anything to write.
-template <class Pass, class W>
+// The first step that has anything to write. The padding is at most 1.
+template <class Pass>
 GPUCONV_DEVICE int first_step(const PoolAxis& axis) {
-  return Pass::kBackward ? axis.padding / W::kStride : 0;
+  return Pass::kBackward && axis.stride == 1 ? axis.padding : 0;
 }
 
 }  // namespace gpuconv::pool

@@ -16,7 +16,7 @@ struct PlaneGradient {
     const auto at = [&](const TensorRef& tensor) { return n * unsigned(tensor.n) + c * unsigned(tensor.c); };
     value = widen(load_global<T>(static_cast<const T*>(p.y.data) + at(p.y), active));
     if constexpr (!kMaximum) {
-      value = average<T>(value, kIsHalfWidth<T> ? p.windows.rows.reciprocal : p.windows.rows.count);
+      value = average<T>(value, even_weight<T>(p.windows.rows));
     } else if (p.windows.index_kind == PoolIndex::window) {
       chosen = load_global<unsigned char>(static_cast<const unsigned char*>(p.index.data) + at(p.index), active);
     } else {
@@ -31,7 +31,9 @@ struct PlaneGradient {
 template <class T, bool kMaximum, int kThreads>
 GPUCONV_DEVICE void spread_along_planes(const PoolSpreadParams& p) {
   constexpr int V = kPerChunk<T>, kTurns = 4;
-  const auto first_element = [](int turn) -> int { return ((blockIdx.x * kTurns + turn) * kThreads + threadIdx.x) * V; };
+  const auto first_element = [](int turn) -> int {
+    return ((blockIdx.x * kTurns + turn) * kThreads + threadIdx.x) * V;
+  };
   PlaneGradient<T, kMaximum> planes[kTurns][2];
   int cells[kTurns];
 #pragma unroll
@@ -50,7 +52,8 @@ GPUCONV_DEVICE void spread_along_planes(const PoolSpreadParams& p) {
     const int first = first_element(turn), rest = p.cells.value - cells[turn];
     Pack<float, V> values;
 #pragma unroll
-    for (int i = 0; i < V; ++i) values[i] = i < rest ? planes[turn][0].at(cells[turn] + i) : planes[turn][1].at(i - rest);
+    for (int i = 0; i < V; ++i)
+      values[i] = i < rest ? planes[turn][0].at(cells[turn] + i) : planes[turn][1].at(i - rest);
     const Pack<T, V> chunk = narrow_all<T>(values);
     T* target = static_cast<T*>(p.x) + first;
     store_global(target, chunk, first + V <= p.count);

@@ -51,133 +51,141 @@ GPUCONV_DEVICE void for_each_item(const PoolItems& items, const Box& tile, int v
 template <class Layout>
 GPUCONV_DEVICE Cells<true> shared_cells(const Layout& layout, int offset, Region region, Item item, int depth_pitch) {
   const unsigned rows = layout.row_pitch, columns = layout.column_pitch;
-  const unsigned corner = offset + item.layer * layout.layer_pitch + item.depth * depth_pitch;
-  return {dynamic_shared(), corner - region.rows.first * rows - region.columns.first * columns, rows, columns};
+  const unsigned tile = shared_origin() + offset - region.rows.first * rows - region.columns.first * columns;
+  return {nullptr, tile + item.layer * layout.layer_pitch + item.depth * depth_pitch, rows, columns};
 }
 
-// A region of a tile's planes, of elements E.
-template <class E, int kThreads>
+// A region of a tile's planes. What is not whole chunks moves in units of Unit, which divides the element.
+template <class Unit, int kThreads>
 class Staged {
  public:
   GPUCONV_DEVICE Staged(const PoolStage& stage, const Box& tile, Region region)
       : stage_(stage), region_(region), layers_(tile.layers.size()) {
-    global_ = static_cast<char*>(stage.data) + tile.outer * stage.outer_stride +
-              tile.layers.first * stage.layer_stride + within_layer(region.rows.first, region.columns.first) +
-              int64(tile.depth.first) * sizeof(E);
-    shared_ = stage.offset + misalignment(global_);
-    span_bytes_ = tile.depth.size() * sizeof(E);
+    const unsigned layer = tile.layers.first, depth = tile.depth.first;
+    first_.global = static_cast<char*>(stage.data) + unsigned(tile.outer) * stage.outer_stride +
+                    layer * stage.layer_stride + within_layer(region.rows.first, region.columns.first) +
+                    1ull * depth * stage.element;
+    first_.offset = stage.offset + misalignment(first_.global);
+    span_bytes_ = tile.depth.size() * stage.element;
     if (stage.joined > 0) span_bytes_ += (region.columns.size() - 1) * stage.column_pitch;
     if (stage.joined > 1) span_bytes_ += (region.rows.size() - 1) * stage.row_pitch;
     if (stage.joined > 2) span_bytes_ += (layers_ - 1) * stage.layer_pitch;
   }
 
   GPUCONV_DEVICE Cells<true> cells(Item item, int vector = 1) const {
-    return shared_cells(stage_, shared_, region_, item, vector * sizeof(E));
+    return shared_cells(stage_, first_.offset, region_, item, vector * stage_.element);
   }
 
-  // Starts copying the chunks that cover each span; see `wait_for_tiles`.
+  // Starts copying the tile in; see `wait_for_tiles`.
   GPUCONV_DEVICE void load() const {
-    if (stage_.joined == 3) {
-      const Span span = {global_, shared_};
-      const int first = -misalignment(global_), last = first + (span_bytes_ - first - 1) / 16 * 16;
-      if (threadIdx.x == 0) load_chunk(span, first);
-      if (threadIdx.x == kWarpSize && last > first) load_chunk(span, last);
-#pragma unroll 2
-      for (int at = line_start(); at < last; at += 16 * kThreads) {
-        if (at > first) copy_async<16>(span.shared(at), global_ + at);
-      }
-    } else {
-      for_each_chunk([&](const Span& span, int at) {
-        if (at < span_bytes_) load_chunk(span, at);
-      });
+    for_each_chunk([](Span chunk, bool active) { copy_async<16>(chunk.shared(), chunk.global, 16, active); });
+    if (stage_.aligned) return;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < 2 * stage_.spans; i += kThreads) {
+      Span end;
+      if (const int bytes = find_end(i, end)) load_end(end, bytes);
     }
   }
 
-  // Whole chunks, then the elements at either end of each span.
   GPUCONV_DEVICE void store() const {
-    if (stage_.joined == 3) {
-#pragma unroll 2
-      for (int at = line_start(); at <= span_bytes_ - 16; at += 16 * kThreads) move<Chunk>({global_, shared_}, at, at >= 0);
-    } else {
-      for_each_chunk([&](const Span& span, int at) { move<Chunk>(span, at, at >= 0 && at <= span_bytes_ - 16); });
-    }
+    for_each_chunk([](Span chunk, bool active) { move<Chunk>(chunk, active); });
     if (stage_.aligned) return;
-    constexpr int kEnd = kPerChunk<E>;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < stage_.spans * 2 * kEnd; i += kThreads) {
-      Span span;
-      if (!find_span(i / (2 * kEnd), span)) continue;
-      const int head = min(-misalignment(span.global) & 15, span_bytes_), tail = head + (span_bytes_ - head) / 16 * 16;
-      const bool in_head = i / kEnd % 2 == 0;
-      const int at = (in_head ? 0 : tail) + i % kEnd * sizeof(E);
-      move<E>(span, at, at < (in_head ? head : span_bytes_));
+    for (unsigned i = threadIdx.x; i < 2 * stage_.spans * kPerChunk<Unit>; i += kThreads) {
+      Span end;
+      const int bytes = find_end(i / kPerChunk<Unit>, end), at = i % kPerChunk<Unit> * sizeof(Unit);
+      move<Unit>(end + at, at < bytes);
     }
   }
 
  private:
+  // The same byte in both memories.
   struct Span {
     char* global;
     int offset;
-    GPUCONV_DEVICE char* shared(int at) const { return dynamic_shared() + (offset + at); }
+    GPUCONV_DEVICE char* shared() const { return dynamic_shared() + offset; }
+    GPUCONV_DEVICE Span operator+(int bytes) const { return {global + bytes, offset + bytes}; }
   };
 
   static GPUCONV_DEVICE int misalignment(const char* address, int unit = 16) {
     return reinterpret_cast<int64>(address) & (unit - 1);
   }
 
-  // This thread's first chunk of a flat tile, counted so that each warp's request is whole 128-byte lines.
-  GPUCONV_DEVICE int line_start() const { return 16 * int(threadIdx.x) - misalignment(global_, 128); }
-
   GPUCONV_DEVICE int64 within_layer(unsigned row, unsigned column) const {
     return 1ull * row * stage_.row_stride + 1ull * column * stage_.column_stride;
   }
 
+  GPUCONV_DEVICE Span find_layer(unsigned layer) const {
+    return {first_.global + layer * stage_.layer_stride, first_.offset + int(layer) * stage_.layer_pitch};
+  }
+
   // False for a span that this tile, at the tensor's edge, lacks.
   GPUCONV_DEVICE bool find_span(int number, Span& span) const {
-    int layer = number;
-    span = {global_, shared_};
-    if (stage_.joined < 2) {
-      const auto [line, column] = divide(number, stage_.row_spans);
-      const Division rows = divide(line, stage_.layer_rows);
-      if (column >= region_.columns.size() || rows.remainder >= region_.rows.size()) return false;
-      span.global += within_layer(rows.remainder, column);
-      span.offset += rows.remainder * stage_.row_pitch + column * stage_.column_pitch;
-      layer = rows.quotient;
-    }
-    span.global += unsigned(layer) * stage_.layer_stride;
-    span.offset += layer * stage_.layer_pitch;
-    return layer < layers_;
+    const auto [line, column] = divide(number, stage_.row_spans);
+    const auto [layer, row] = divide(line, stage_.layer_rows);
+    span = find_layer(layer);
+    span.global += within_layer(row, column);
+    span.offset += row * stage_.row_pitch + column * stage_.column_pitch;
+    return (layer < layers_) & (row < region_.rows.size()) & (column < region_.columns.size());
   }
 
-  // Calls visit(span, at) with `at` on each 16-byte boundary from the last one up to the span's start.
+  // The size of what lies before a span's whole chunks, for an even number, or after them.
+  GPUCONV_DEVICE int find_end(int number, Span& end) const {
+    const bool exists = find_span(number >> 1, end);
+    const int head = min(-misalignment(end.global) & 15, span_bytes_), tail = (span_bytes_ - head) & 15;
+    if (number & 1) end = end + (span_bytes_ - tail);
+    return !exists ? 0 : number & 1 ? tail : head;
+  }
+
+  // Calls visit(chunk, active) so that every whole chunk is active once.
   template <class Visit>
   GPUCONV_DEVICE void for_each_chunk(Visit visit) const {
+    const int last = span_bytes_ - 16, count = stage_.spans * stage_.span_chunks.value;
+    if (stage_.joined == 3) {
+      // Counted so that each warp's request is whole 128-byte lines.
+      int at = 16 * threadIdx.x - misalignment(first_.global, 128);
 #pragma unroll 1
-    for (int i = threadIdx.x; i < stage_.spans * stage_.span_chunks.value; i += kThreads) {
-      const auto [number, chunk] = divide(i, stage_.span_chunks);
-      Span span;
-      if (find_span(number, span)) visit(span, 16 * chunk - misalignment(span.global));
+      for (Span chunk = first_ + at; at <= last; at += 4 * 16 * kThreads, chunk = chunk + 4 * 16 * kThreads) {
+#pragma unroll
+        for (int i = 0; i < 4 * 16 * kThreads; i += 16 * kThreads)
+          visit(chunk + i, (i > 0 || at >= 0) && at <= last - i);
+      }
+    } else if (stage_.joined == 2 && stage_.aligned) {
+#pragma unroll 2
+      for (int i = threadIdx.x; i < count; i += kThreads) {
+        const auto [layer, chunk] = divide(i, stage_.span_chunks);
+        visit(find_layer(layer) + 16 * chunk, (layer < layers_) & (16 * chunk <= last));
+      }
+    } else {
+#pragma unroll 1
+      for (int i = threadIdx.x; i < count; i += kThreads) {
+        const auto [number, chunk] = divide(i, stage_.span_chunks);
+        Span span;
+        const bool exists = find_span(number, span);
+        const int at = 16 * chunk + (-misalignment(span.global) & 15);
+        visit(span + at, exists & (at <= last));
+      }
     }
   }
 
-  // A chunk may begin before its span, but nothing may be read from before the tensor.
-  GPUCONV_DEVICE void load_chunk(const Span& span, int at) const {
-    if (stage_.aligned) return copy_async<16>(span.shared(at), span.global + at);
-    const int bytes = min(span_bytes_ - at, 16);
-    if (span.global + at >= stage_.data) return copy_async<16>(span.shared(at), span.global + at, bytes);
+  // Copies the chunk around an end, unless that begins before the tensor. The planner leaves room around each span.
+  GPUCONV_DEVICE void load_end(Span end, int bytes) const {
+    const int before = misalignment(end.global);
+    if (end.global - before >= stage_.data)
+      return copy_async<16>(end.shared() - before, end.global - before, before + bytes);
 #pragma unroll 1
-    for (int i = 0; i < at + bytes; i += sizeof(E)) store_shared(span.shared(i), load_global<E>(span.global + i));
+    for (int i = 0; i < bytes; i += sizeof(Unit)) store_shared(end.shared() + i, load_global<Unit>(end.global + i));
   }
 
-  template <class Unit>
-  GPUCONV_DEVICE void move(const Span& span, int at, bool active) const {
-    store_global(span.global + at, load_shared<Unit>(span.shared(at), active), active);
+  template <class Value>
+  static GPUCONV_DEVICE void move(Span at, bool active) {
+    store_global(at.global, load_shared<Value>(at.shared(), active), active);
   }
 
   const PoolStage& stage_;
   Region region_;
-  int layers_, shared_, span_bytes_;
-  char* global_;
+  Span first_;
+  int layers_, span_bytes_;
 };
 
 GPUCONV_DEVICE void wait_for_tiles() {

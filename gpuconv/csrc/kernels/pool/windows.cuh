@@ -42,19 +42,34 @@ GPUCONV_DEVICE Range covering(const PoolAxis& axis, Range inputs) {
           min((inputs.end - 1 + axis.padding) / axis.stride + 1, axis.outputs)};
 }
 
-GPUCONV_DEVICE float count_of(const PoolAxis& axis, Range window) {
-  return axis.count != 0 ? axis.count : min(window.end, axis.counted_to) - max(window.first, axis.counted_from);
+GPUCONV_DEVICE float uneven_count(const PoolAxis& axis, Range window) {
+  return min(window.end, axis.counted_to) - max(window.first, axis.counted_from);
 }
 
-GPUCONV_DEVICE float reciprocal_of(const PoolAxis& axis, Range window) {
-  return axis.count != 0 ? axis.reciprocal : __fdividef(1.0f, count_of(axis, window));
+// One axis's factor of the share of a window's gradient that each cell gets.
+GPUCONV_DEVICE float uneven_share(const PoolAxis& axis, Range window) {
+  return __fdividef(1.0f, uneven_count(axis, window));
+}
+
+GPUCONV_DEVICE float share_of(const PoolAxis& axis, Range window) {
+  return axis.count != 0 ? axis.reciprocal : uneven_share(axis, window);
 }
 
 // One axis's factor of what `average` takes. float32 divides, so that the mean of equal values is that value; rounding
 // to 16 bits hides the error of multiplying by a reciprocal.
 template <class T>
+GPUCONV_DEVICE float even_weight(const PoolAxis& axis) {
+  return kIsHalfWidth<T> ? axis.reciprocal : axis.count;
+}
+
+template <class T>
+GPUCONV_DEVICE float uneven_weight(const PoolAxis& axis, Range window) {
+  return kIsHalfWidth<T> ? uneven_share(axis, window) : uneven_count(axis, window);
+}
+
+template <class T>
 GPUCONV_DEVICE float weight_of(const PoolAxis& axis, Range window) {
-  return kIsHalfWidth<T> ? reciprocal_of(axis, window) : count_of(axis, window);
+  return axis.count != 0 ? even_weight<T>(axis) : uneven_weight<T>(axis, window);
 }
 
 template <class T>

@@ -40,7 +40,9 @@ CHANNELS = {
     for vector in (1, CHUNK // ITEMSIZE[dtype])
 }  # fmt: skip
 FINISH = {
-    dtype: _variant(f"pool_finish_{dtype}", "pool_finish", f"Finish<{CPP_TYPES[dtype]}, {THREADS}>", "PoolFinishParams", 1)
+    dtype: _variant(
+        f"pool_finish_{dtype}", "pool_finish", f"Finish<{CPP_TYPES[dtype]}, {THREADS}>", "PoolFinishParams", 1
+    )
     for dtype in TUNED_DTYPES
 }
 

@@ -77,7 +77,9 @@ def _direct_candidates(problem: PoolProblem, device: Device) -> Iterator[Candida
     rows, columns = axes
     batch, vectors = problem.x.shape[0], problem.x.shape[1] // windows.chunk_elements(problem.x)
     lanes = _lanes(vectors, rows.taps > rows.stride)
-    strips = ceil_div(_steps(problem, rows), 4 // rows.stride)  # as in slide_direct.cuh
+    strips = ceil_div(
+        _steps(problem, rows), 2 if rows.stride == 2 or _key(problem)[0] == "max_backward" else 4
+    )  # as in slide_direct.cuh
     threads, groups = batch * strips * _steps(problem, columns) * lanes, ceil_div(vectors, lanes)
     image_bytes = max(view._replace(shape=(1, *view.shape[1:])).extent[1] for view in windows.views(problem))
     if max((threads + THREADS) * groups, image_bytes) >= windows.INT_LIMIT:
@@ -91,7 +93,7 @@ def _direct_candidates(problem: PoolProblem, device: Device) -> Iterator[Candida
             **{"index": None, **tensors},
             windows=windows.window_params(problem),
             batch=batch,
-            vectors=vectors,
+            channels=problem.x.shape[1],
             groups=groups,
             lanes=lanes,
             columns=_steps(problem, columns),
@@ -183,7 +185,9 @@ def _staged_candidates(problem: PoolProblem, device: Device) -> Iterator[Candida
         return
     totals = tensors["source"].sizes._replace(rows=_steps(problem, axes[0]), columns=_steps(problem, axes[1]))
     staged, variant = _Staged(problem, axes, tensors, totals), STAGED[_key(problem)]
-    yield Candidate(variant, windows.seconds(problem, device, 7 * problem.x.numel), lambda: staged.plan(variant, device))
+    yield Candidate(
+        variant, windows.seconds(problem, device, 7 * problem.x.numel), lambda: staged.plan(variant, device)
+    )
 
 
 FAMILIES = (

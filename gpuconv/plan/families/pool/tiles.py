@@ -103,10 +103,11 @@ def stage(tensor: Layered, box: Box, whole: Sequence[bool], spread_layers: bool 
         "outer_stride": tensor.outer_stride,
         **dict(zip(("layer_stride", "row_stride", "column_stride"), tensor.strides, strict=False)),
         **dict(zip(("column_pitch", "row_pitch", "layer_pitch"), pitches, strict=True)),
+        "element": tensor.view.itemsize,
         "joined": joined,
         "aligned": aligned,
         "spans": prod(counts),
-        "span_chunks": span // CHUNK if aligned else ceil_div(span + CHUNK - tensor.view.itemsize, CHUNK),
+        "span_chunks": max(span // CHUNK, 1),
         "row_spans": counts[0],
         "layer_rows": counts[1],
     }

@@ -37,7 +37,10 @@ def tuned_axes(problem: PoolProblem) -> tuple[Axis, Axis] | None:
         return None
     rows, columns = problem.axes
     for axis in rows, columns:
-        if max(axis.inputs, axis.outputs) + axis.span + 8 * axis.stride >= INT_LIMIT // 2 or axis.dilation > axis.inputs:
+        if (
+            max(axis.inputs, axis.outputs) + axis.span + 8 * axis.stride >= INT_LIMIT // 2
+            or axis.dilation > axis.inputs
+        ):
             return None
     n, c, h, w = problem.x.shape
     return (rows, columns) if max(n * c, h * w, rows.span * columns.span) < INT_LIMIT // 2 else None
