@@ -33,7 +33,9 @@ def _maximum(input: Tensor, window: shapes.Window, return_indices: bool) -> Any:
     if return_indices:
         y, index = ops.max_forward(x, window, "plane")
         return _unbatched(y, input), _unbatched(index, input)
-    y, _ = ops.max_forward(x, window, "compact" if x.requires_grad and torch.is_grad_enabled() else "none")
+    # torch.jit.trace checks its graph against a second one, which it traces without gradients.
+    trains = x.requires_grad and torch.is_grad_enabled() and not torch.jit.is_tracing()
+    y, _ = ops.max_forward(x, window, "compact" if trains else "none")
     return _unbatched(y, input)
 
 

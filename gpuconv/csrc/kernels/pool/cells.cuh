@@ -28,11 +28,11 @@ struct Cells {
     for (int i = 0; i < kPieces; ++i) {
       if constexpr (kShared) {
         pieces[i] = load_shared_word<kBytes>(offset + 16 * i);
-      } else {
-        pieces[i] = load_global<SharedWord<kBytes>>(base + offset + 16 * i);
-      }
 #pragma unroll
-      for (unsigned& word : pieces[i].at) word &= mask;
+        for (unsigned& word : pieces[i].at) word &= mask;
+      } else {
+        pieces[i] = load_global<SharedWord<kBytes>>(base + offset + 16 * i, mask != 0);
+      }
     }
     if constexpr (kBytes < 4) {
       return bit_cast<Value>(Select<kBytes == 2, unsigned short, unsigned char>(pieces[0][0]));

@@ -83,7 +83,7 @@ struct PoolStagedParams {
 struct PoolSlideStagedParams {
   PoolStagedParams staged;
   PoolItems items;
-  int strip;  // steps that a thread takes down its columns
+  int strip, strip_columns;  // steps that a thread takes down, and across
 };
 
 struct PoolSlideDirectParams {
@@ -102,7 +102,8 @@ struct PoolSeparableParams {
   PoolStagedParams staged;
   PoolScratch between;  // the first pass's results
   PoolItems across, down;
-  int row_run, column_run;  // targets per work item
+  int row_run, column_run;  // targets that are reduced together
+  int strip;                // rows per item of the second pass, in whole runs
   int tables;               // offset in shared memory
   int backward;
 };

@@ -66,14 +66,8 @@ struct TileAxis {
 
   // Calls emit(target, state) on one run of targets, given load(source, mask); see Cells::load.
   template <class State, class Load, class Emit>
-  GPUCONV_DEVICE void reduce(int number, Load load, Emit emit) const {
-    const int target = targets.first + number * run;
-    if (target >= targets.end) return;
-    const auto real = [&](int i, unsigned mask = ~0u) {
-      State state = load(i, State::kSums ? mask : ~0u);
-      if constexpr (kBackward) state = state.scaled(share(i));
-      return state;
-    };
+  GPUCONV_DEVICE void reduce(int target, Load load, Emit emit) const {
+    const auto real = [&](int i, unsigned mask = ~0u) { return load(i, State::kSums ? mask : ~0u); };
     const auto padded = [&](int i) { return real(sources.nearest(i), sources.holds(i) ? ~0u : 0u); };
     const Reach at = reach(target);
     // With stride 1, what all of the run's windows hold; else the one window.
@@ -118,14 +112,19 @@ GPUCONV_DEVICE void separable(const PoolSeparableParams& p) {
   };
   for_each_item<kThreads>(p.across, tile, V, [&](Item item) {
     const int h = rows.sources.first + item.row, row_position = item.row * windows.columns.span - columns.sources.first;
-    if (h >= rows.sources.end) return;
+    const int first = columns.targets.first + item.column * columns.run;
+    if (h >= rows.sources.end || first >= columns.targets.end) return;
     const Cells<true> from = source.cells(item, V), to = between(item);
     const unsigned from_row = from.row(h), to_row = to.row(h);
     const auto load = [&](int w, unsigned mask) {
-      return State::of(from.load<Pack<T, V>>(from.in_row(from_row, w), mask), row_position + w);
+      State state = State::of(from.load<Pack<T, V>>(from.in_row(from_row, w), mask), row_position + w);
+      if constexpr (kBackward) state = state.scaled(columns.share(w));
+      return state;
     };
-    columns.template reduce<State>(item.column, load,
-                                   [&](int q, State state) { to.store(to.in_row(to_row, q), state); });
+    columns.template reduce<State>(first, load, [&](int q, State state) {
+      if constexpr (kBackward) state = state.scaled(rows.share(h));
+      to.store(to.in_row(to_row, q), state);
+    });
   });
   __syncthreads();  // The rows are reduced, and the results may overwrite the source.
 
@@ -138,7 +137,7 @@ GPUCONV_DEVICE void separable(const PoolSeparableParams& p) {
     const unsigned from_column = from.column(q), value_column = values.column(q), index_column = indices.column(q);
     const Reach column = columns.reach(q);
     const auto load = [&](int h, unsigned mask) { return from.load<State>(from.in_column(from_column, h), mask); };
-    rows.template reduce<State>(item.row, load, [&](int number, State state) {
+    const auto emit = [&](int number, State state) {
       const unsigned value_at = values.in_column(value_column, number),
                      index_at = indices.in_column(index_column, number);
       if constexpr (kBackward) return values.store_rounded<T>(value_at, state.values);
@@ -153,7 +152,10 @@ GPUCONV_DEVICE void separable(const PoolSeparableParams& p) {
           indices.store_index<unsigned char>(index_at, state, windows, row.start, column.start);
         }
       }
-    });
+    };
+    const int first = rows.targets.first + item.row * p.strip, end = min(first + p.strip, rows.targets.end);
+#pragma unroll 1
+    for (int number = first; number < end; number += rows.run) rows.template reduce<State>(number, load, emit);
   });
   __syncthreads();  // Every result is in shared memory.
   target.store();

@@ -70,7 +70,8 @@ struct SlideForward {
       weights[q] = W::kUneven ? uneven_weight<T>(p.columns, W::window(p.columns, strip.column + q)) : 1.0f;
     }
 
-    // Input rows, each reduced across the strip's windows. Positions count from the strip's first row.
+    // Input rows as loaded, and reduced across the strip's windows. Positions count from the strip's first row.
+    Pack<T, V> loaded[W::kOverlap + kAdvance][kWidth];
     struct {
       State at[W::kColumns];
     } rows[W::kOverlap + kAdvance];
@@ -78,26 +79,33 @@ struct SlideForward {
     const auto load = [&](int i, int row) {
       const int h = strip.readable.rows.nearest(row);
       const unsigned row_mask = mask_of(h == row);
-      State cells[kWidth];
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) {
-        const unsigned offset = io.source.in_column(from.offsets[j], h),
-                       mask = kAverages ? row_mask & from.masks[j] : ~0u;
-        cells[j] = State::of(io.source.template load<Pack<T, V>>(offset, mask), from.nearest[j] - left);
-      }
-#pragma unroll
-      for (int q = 0; q < W::kColumns; ++q) {
-        const State across = reduce<W::kTaps>([&](int s) { return cells[q * W::kStride + s]; }, q);
-        rows[i].at[q] = across.moved((h - top) * W::kTaps);
+        const unsigned mask = kAverages ? row_mask & from.masks[j] : ~0u;
+        loaded[i][j] = io.source.template load<Pack<T, V>>(io.source.in_column(from.offsets[j], h), mask);
       }
     };
+    const auto reduce_across = [&](int i, int row) {
+      const auto cell = [&](int j) { return State::of(loaded[i][j], from.nearest[j] - left); };
+#pragma unroll
+      for (int q = 0; q < W::kColumns; ++q) {
+        const State across = reduce<W::kTaps>([&](int s) { return cell(q * W::kStride + s); }, q);
+        rows[i].at[q] = across.moved((strip.readable.rows.nearest(row) - top) * W::kTaps);
+      }
+    };
+    // From global memory, no load may wait behind arithmetic on another.
+    constexpr int kEarly = kShared ? W::kOverlap : 0;
 #pragma unroll
     for (int i = 0; i < W::kOverlap; ++i) load(i, top + i);
+#pragma unroll
+    for (int i = 0; i < kEarly; ++i) reduce_across(i, top + i);
     int step = strip.steps.first;
 #pragma unroll 1
     do {
 #pragma unroll
       for (int i = W::kOverlap; i < W::kOverlap + kAdvance; ++i) load(i, W::window(p.rows, step).first + i);
+#pragma unroll
+      for (int i = kEarly; i < W::kOverlap + kAdvance; ++i) reduce_across(i, W::window(p.rows, step).first + i);
 #pragma unroll
       for (int r = 0; r < W::kRows; ++r, ++step) {
         const Range window = W::window(p.rows, step);
@@ -225,13 +233,20 @@ struct SlideBackward {
       kMaximum ? add_maxima<W>(sums, p, row, left) : add_averages<W>(sums, p, row, shares);
     };
     int step = strip.steps.first;
+    Row<W> earlier[W::kOverlap + 1];
 #pragma unroll
-    for (int i = 0; i < W::kOverlap; ++i) add(load(step - W::kOverlap + i));
+    for (int i = 0; i < W::kOverlap; ++i) earlier[i] = load(step - W::kOverlap + i);
+    const auto add_earlier = [&] {
+#pragma unroll
+      for (int i = 0; i < W::kOverlap; ++i) add(earlier[i]);
+    };
+    if (kShared) add_earlier();
 #pragma unroll 1
     do {
       Row<W> rows[W::kRows];
 #pragma unroll
       for (int i = 0; i < W::kRows; ++i) rows[i] = load(step + i);
+      if (!kShared) add_earlier();  // only now, so that no load waits behind arithmetic on another
 #pragma unroll
       for (int i = 0; i < W::kRows; ++i, ++step) {
         add(rows[i]);

@@ -1,7 +1,7 @@
 // The common windows in NCHW, and in channels_last with odd channels: through shared memory, an element at a time.
 //
-// A block stages a tile, walks it, and writes the results back in whole chunks. A strip is three windows wide: they
-// share loads, and an odd distance between threads spreads them over the banks.
+// A block stages a tile, walks it, and writes the results back in whole chunks. A strip is two or three windows wide:
+// they share loads, and neighbouring threads are then an odd number of banks apart where the type allows.
 #pragma once
 
 #include "pool/slide.cuh"
@@ -37,14 +37,15 @@ __device__ void slide_staged(const PoolSlideStagedParams& p) {
   if constexpr (Pass::kIndexed && Pass::kBackward) index.load();
   wait_for_tiles();
   for_each_item<kThreads>(p.items, tile, 1, [&](Item item) {
-    constexpr int kColumns = 3;
-    const int first = rows.steps.first + item.row * p.strip, column = columns.steps.first + item.column * kColumns;
+    const int first = rows.steps.first + item.row * p.strip,
+              column = columns.steps.first + item.column * p.strip_columns;
     if (first >= rows.steps.end || column >= columns.steps.end) return;
     const Strip strip = {{first, min(first + p.strip, rows.steps.end)}, column, readable, writable};
     const Operands<true> io = {source.cells(item), target.cells(item), index.cells(item)};
     with_shape<Pass>(windows, [&](auto shape) {
       // Two steps at a time replace both shared rows of a 3x3 window with stride 1, so none moves between registers.
       using Window = decltype(shape);
+      constexpr int kColumns = Window::kStride * sizeof(T) == 2 ? 2 : 3;
       Pass::template run<Walk<Window, Window::kOverlap == 2 ? 2 : 1, kColumns, 1>>(windows, io, strip);
     });
   });

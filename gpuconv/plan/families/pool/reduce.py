@@ -72,8 +72,9 @@ def _plane_tile(totals: Box, planes: int, itemsize: int, device: Device) -> Box:
     plane_bytes = totals.columns * itemsize
     if plane_bytes > _WHOLE_PLANE_BYTES:
         return Box(1, 1, round_up(ceil_div(totals.columns, ceil_div(plane_bytes, _TILE_BYTES)), 64), 1)
-    budget = min(_TILE_BYTES, max(planes * plane_bytes // (4 * device.sms), 4096))
-    return totals._replace(layers=min(1 << max(budget // plane_bytes, 1).bit_length() - 1, THREADS))
+    budget = min(_TILE_BYTES, max(planes * plane_bytes // (2 * device.sms), 4096))
+    most = THREADS if plane_bytes % 64 else THREADS // 2  # Two lanes to a plane halve the bank conflicts.
+    return totals._replace(layers=min(1 << max(budget // plane_bytes, 1).bit_length() - 1, most))
 
 
 def _planes_plan(problem: PoolProblem, variant: Variant, device: Device) -> Plan:
@@ -132,13 +133,14 @@ def _channels_plan(problem: PoolProblem, variant: Variant, vector: int, device: 
     vector_bytes = vector * problem.x.itemsize
 
     def predicted(shape: _Shape) -> float:
-        """A thread waits on memory once per batch, for longer than a lone load would. Short requests waste DRAM bursts."""
+        """A thread waits once per batch, in a queue behind other loads. Short requests waste DRAM bursts."""
         per_sm = ceil_div(count * ceil_div(vectors, shape.lanes) * shape.splits, device.sms)
         batches = ceil_div(cells, shape.splits * shape.slices * _BATCH)
-        waiting = ceil_div(per_sm, variant.min_blocks) * (batches + 0.5) * 2 * MEMORY_LATENCY / device.clock
+        waiting = ceil_div(per_sm, variant.min_blocks) * (batches + 0.5) * 3 * MEMORY_LATENCY / device.clock
         memory = problem.x.nbytes / device.bandwidth
-        memory *= 1 if shape.lanes == vectors else 1 + 8 / (shape.lanes * vector_bytes)
-        return max(waiting, memory) + 0.2 * min(waiting, memory) + (LAUNCH_SECONDS if shape.splits > 1 else 0)
+        memory *= 1 if shape.lanes == vectors else 1 + 4 / (shape.lanes * vector_bytes)
+        finishing = LAUNCH_SECONDS + 2 * problem.y.numel * shape.splits * _CANDIDATE_BYTES / device.bandwidth
+        return max(waiting, memory) + 0.2 * min(waiting, memory) + (finishing if shape.splits > 1 else 0)
 
     if problem.x.run(1):
         shapes = list(_channel_shapes(vectors, cells, count, max(32 // vector_bytes, 1), device))
@@ -173,7 +175,7 @@ def _channels_candidates(problem: PoolProblem, device: Device) -> Iterator[Candi
     if rows.dilation > 1 or columns.dilation > 1 or reach >= 2**32 or blocks >= windows.INT_LIMIT:
         return
     vector = x.vector(1) if x.vector(1) == windows.chunk_elements(x) else 1
-    set_up = 100 if x.run(1) else 200 * THREADS  # per output
+    set_up = 250 * THREADS / (min(x.shape[1], 640) if x.run(1) else 1)  # per output
     variant, instructions = CHANNELS[vector, x.dtype], y.numel * (cells * (1.5 + 16 / vector) + set_up)
     predicted = windows.seconds(problem, device, instructions)
     yield Candidate(variant, predicted, lambda: _channels_plan(problem, variant, vector, device))

@@ -88,11 +88,14 @@ class _Tiled(NamedTuple):
         entries = tile.rows + tile.columns + (source.rows + source.columns if backward else 0)
         row_run, column_run = map(_run, self.axes)
         vectors = tile._replace(depth=tile.depth // self.vector)
+        lines = vectors.layers * vectors.columns * vectors.depth
+        strip = round_up(ceil_div(tile.rows, ceil_div(2 * THREADS, lines)), row_run)
         params = {
             "staged": {"source": staged.at(0), "index": None, **results},
             "between": between,
             "across": tiles.items(vectors._replace(rows=source.rows, columns=ceil_div(tile.columns, column_run))),
-            "down": tiles.items(vectors._replace(rows=ceil_div(tile.rows, row_run))),
+            "down": tiles.items(vectors._replace(rows=ceil_div(tile.rows, strip))),
+            "strip": strip,
             "row_run": row_run,
             "column_run": column_run,
             "tables": tables,

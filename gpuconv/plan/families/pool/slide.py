@@ -15,8 +15,7 @@ from gpuconv.plan.types import CPP_TYPES, Candidate, Family, Plan, Variant
 from gpuconv.shapes.pool import Axis, PoolProblem
 
 THREADS = 128
-_STRIP_COLUMNS = 3  # as in slide_staged.cuh
-_TILE_BYTES = 27 * 1024  # eight blocks share an H100's SM
+_TILE_BYTES = 37 * 1024  # six blocks share an H100's SM
 _PASSES = {
     "max": "SlideForward<{}, pool::Maximum>",
     "argmax": "SlideForward<{}, pool::LocatedMaximum>",
@@ -38,7 +37,7 @@ def _variants(kind: str, min_blocks: int) -> dict[tuple[str, str], Variant]:
     }  # fmt: skip
 
 
-DIRECT, STAGED = _variants("direct", 4), _variants("staged", 8)
+DIRECT, STAGED = _variants("direct", 4), _variants("staged", 6)
 
 
 def _key(problem: PoolProblem) -> tuple[str, str]:
@@ -77,9 +76,8 @@ def _direct_candidates(problem: PoolProblem, device: Device) -> Iterator[Candida
     rows, columns = axes
     batch, vectors = problem.x.shape[0], problem.x.shape[1] // windows.chunk_elements(problem.x)
     lanes = _lanes(vectors, rows.taps > rows.stride)
-    strips = ceil_div(
-        _steps(problem, rows), 2 if rows.stride == 2 or _key(problem)[0] == "max_backward" else 4
-    )  # as in slide_direct.cuh
+    short = rows.stride == 2 or _key(problem)[0] == "max_backward"  # as in slide_direct.cuh
+    strips = ceil_div(_steps(problem, rows), 2 if short else 4)
     threads, groups = batch * strips * _steps(problem, columns) * lanes, ceil_div(vectors, lanes)
     image_bytes = max(view._replace(shape=(1, *view.shape[1:])).extent[1] for view in windows.views(problem))
     if max((threads + THREADS) * groups, image_bytes) >= windows.INT_LIMIT:
@@ -112,6 +110,11 @@ class _Staged(NamedTuple):
     tensors: dict[str, Layered]
     totals: Box
 
+    @property
+    def width(self) -> int:
+        """Of a strip, as in slide_staged.cuh."""
+        return 2 if self.axes[0].stride * self.problem.x.itemsize == 2 else 3
+
     def boxes(self, tile: Box) -> dict[str, Box]:
         def cells(axis: Axis, steps: int) -> tuple[int, int]:
             if self.problem.pass_ == "forward":
@@ -124,7 +127,7 @@ class _Staged(NamedTuple):
 
     def stages(self, tile: Box) -> dict[str, Stage]:
         boxes, whole = self.boxes(tile), tiles.whole_dimensions(tile, self.totals)
-        spread = tile.columns * tile.depth <= 16 * _STRIP_COLUMNS  # A warp then reaches over several layers.
+        spread = tile.columns * tile.depth <= 16 * self.width  # A warp then reaches over several layers.
         return {name: tiles.stage(tensor, boxes[name], whole, spread) for name, tensor in self.tensors.items()}
 
     @property
@@ -137,12 +140,12 @@ class _Staged(NamedTuple):
         )
 
     def items(self, tile: Box, strip: int) -> Box:
-        return tile._replace(rows=ceil_div(tile.rows, strip), columns=ceil_div(tile.columns, _STRIP_COLUMNS))
+        return tile._replace(rows=ceil_div(tile.rows, strip), columns=ceil_div(tile.columns, self.width))
 
     def _conflicts(self, tile: Box, strip: int, x: dict[str, Any]) -> int:
         """The most words on one bank when the first warp reaches into its strips of x."""
         stride = self.axes[0].stride
-        pitches = x["layer_pitch"], x["row_pitch"] * strip * stride, x["column_pitch"] * _STRIP_COLUMNS * stride
+        pitches = x["layer_pitch"], x["row_pitch"] * strip * stride, x["column_pitch"] * self.width * stride
         offsets = (
             range(0, min(count, 32) * pitch, pitch)
             for count, pitch in zip(self.items(tile, strip), (*pitches, self.problem.x.itemsize), strict=True)
@@ -167,6 +170,9 @@ class _Staged(NamedTuple):
 
     def plan(self, variant: Variant, device: Device) -> Plan:
         tile = self.tiler.choose(device, _TILE_BYTES)
+        lines = ceil_div(tile.columns, self.width) * tile.depth  # per layer
+        if lines <= THREADS < lines * tile.layers:  # A few strips left over would cost the block another turn.
+            tile = tile._replace(layers=lines * tile.layers // THREADS * THREADS // lines)
         stages, shared_bytes = tiles.pack_stages(self.stages(tile))
         strip = self.strip(tile, stages["source" if self.problem.pass_ == "forward" else "target"])
         staged = {"windows": windows.window_params(self.problem), "tiling": tiles.tiling(tile, self.totals)}
@@ -176,6 +182,7 @@ class _Staged(NamedTuple):
             staged={**staged, "index": None, **stages},
             items=tiles.items(self.items(tile, strip)),
             strip=strip,
+            strip_columns=self.width,
         )
         return Plan((launch,))
 
@@ -185,9 +192,8 @@ def _staged_candidates(problem: PoolProblem, device: Device) -> Iterator[Candida
         return
     totals = tensors["source"].sizes._replace(rows=_steps(problem, axes[0]), columns=_steps(problem, axes[1]))
     staged, variant = _Staged(problem, axes, tensors, totals), STAGED[_key(problem)]
-    yield Candidate(
-        variant, windows.seconds(problem, device, 7 * problem.x.numel), lambda: staged.plan(variant, device)
-    )
+    predicted = windows.seconds(problem, device, 7 * problem.x.numel)
+    yield Candidate(variant, predicted, lambda: staged.plan(variant, device))
 
 
 FAMILIES = (

@@ -29,7 +29,7 @@ def _plan(problem: PoolProblem, variant: Variant, device: Device) -> Plan:
         vector, sharers, count = 0, 1, x.numel
         blocks = ceil_div(count, THREADS * _TURNS * chunk)
     else:
-        vector = chunk if x.vector(1) == chunk else 1
+        vector = chunk if windows.has_channel_vectors(problem) else 1
         each = min(ceil_div(x.numel // vector, device.sms * device.threads_per_sm // 2), _MOST_CELLS)
         sharers = ceil_div(cells, each)
         count = n * sharers * c // vector

@@ -12,6 +12,7 @@ from gpuconv.shapes.view import WIDEST_ACCESS, View
 
 CHUNK = WIDEST_ACCESS
 _SMALLEST_TILE = 6 * 1024  # bytes; below it a block's set-up outweighs its work
+_SURELY_FITS = 1000  # source elements
 _DEPTH_STEP = 16  # channels, so that a tile of byte indices is whole chunks
 
 
@@ -162,15 +163,16 @@ class Tiler(NamedTuple):
 
     def fits(self, device: Device) -> bool:
         smallest = Box(*map(min, self.steps, self.totals))
-        return self.shared_bytes(smallest) <= device.shared_per_block and self.tensor.outer * prod(self.totals) < 2**38
+        return prod(self.source(smallest)) <= _SURELY_FITS or self.shared_bytes(smallest) <= device.shared_per_block
 
     def choose(self, device: Device, budget: int) -> Box:
         """As large as `budget` allows, or smaller to fill the card; larger only where cuts would double the reading."""
         tile = self.totals._replace(layers=1)
         size = self.shared_bytes(tile)
-        budget = min(budget, max(size * self.totals.layers * self.tensor.outer // (8 * device.sms), _SMALLEST_TILE))
+        budget = min(budget, max(size * self.totals.layers * self.tensor.outer // (4 * device.sms), _SMALLEST_TILE))
         if size <= budget:
-            return self._cut(self.totals, 0, budget // size) if 2 * size <= budget else tile
+            each = self.shared_bytes(tile._replace(layers=16)) // 16 + 1  # with any room between layers
+            return self._cut(self.totals, 0, budget // each)
         least = self._reading(tile)
         while size > budget:
             share = max(budget / size, 0.5)

@@ -1,5 +1,6 @@
 """What the tuned pooling families share: the problems that they take, their windows, and how they rank."""
 
+from functools import lru_cache
 from typing import Any
 
 from gpuconv.plan.cost import LAUNCH_SECONDS
@@ -28,6 +29,7 @@ def views(problem: PoolProblem) -> tuple[View, ...]:
     return (problem.x, problem.y, problem.index) if problem.index else (problem.x, problem.y)
 
 
+@lru_cache(maxsize=1)  # Each family asks in turn.
 def tuned_axes(problem: PoolProblem) -> tuple[Axis, Axis] | None:
     """The axes, if the tuned kernels can take the problem.
 
@@ -37,10 +39,8 @@ def tuned_axes(problem: PoolProblem) -> tuple[Axis, Axis] | None:
         return None
     rows, columns = problem.axes
     for axis in rows, columns:
-        if (
-            max(axis.inputs, axis.outputs) + axis.span + 8 * axis.stride >= INT_LIMIT // 2
-            or axis.dilation > axis.inputs
-        ):
+        reach = max(axis.inputs, axis.outputs) + axis.span + 8 * axis.stride
+        if reach >= INT_LIMIT // 2 or axis.dilation > axis.inputs:
             return None
     n, c, h, w = problem.x.shape
     return (rows, columns) if max(n * c, h * w, rows.span * columns.span) < INT_LIMIT // 2 else None
