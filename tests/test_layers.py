@@ -38,7 +38,7 @@ def test_a_shape_implies_what_pytorch_does():
 @pytest.mark.parametrize(
     "text",
     [
-        "op,n,c,h,k,kh,ph,bias\nconv2d,2,3,9,8,3,1,1\n",
+        "op,n,c,h,k,kh,ph,bias,notes\nconv2d,2,3,9,8,3,1,1,the first layer\n",
         "\ufeffOp;N;C;H;K;KH;PH;Bias\r\nConv2d;2;3;9,0;8;3;1;TRUE\r\n;;;;;;;\r\n",
         "My layers\n\nop\tn\tc\th\tk\tkh\tph\tbias\n# the stem\nconv2d\t2.0\t3\t9\t8\t3\t1\tyes",
         'op, n, c, h, w, k, kh, extra,\n"conv2d", 2, 3, 9, , 8, 3, "ph=1 bias=1",\n',

@@ -13,6 +13,8 @@ BUILT_IN = Path(__file__).with_name("layers.csv")
 _DEFAULTS = {entry.name: entry.default for entry in fields(Layer) if entry.name != "op"}
 _REQUIRED = ("c", "h", "kh")
 _ALIASES = {"kernel": "kh", "kernel_size": "kh", "stride": "sh", "padding": "ph", "dilation": "dh"}
+# Other unknown columns are refused: a misspelt option would otherwise change the layer unseen.
+_FREE_TEXT = ("name", "note", "notes", "comment", "comments", "remark", "remarks")
 _TRUTH = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
 
 
@@ -92,11 +94,11 @@ def _header(lines: list[str], path: Path) -> tuple[int, str]:
 def _row(columns: list[str], cells: list[str]) -> Layer:
     if any(cells[len(columns) :]) or any(cell and not name for name, cell in zip(columns, cells, strict=False)):
         raise ValueError("a value stands in a column that the header does not name; name the column or remove it")
-    if any(name not in ("", "extra") for name in columns[len(cells) :]):
+    if any(name not in ("", "extra", *_FREE_TEXT) for name in columns[len(cells) :]):
         raise ValueError(f"the row has {len(cells)} cells, and the header {len(columns)}; give one for each column")
     pairs = [(name, cell) for name, cell in zip(columns, cells, strict=False) if cell]
     named = dict(pairs)
-    options = [(name, cell) for name, cell in pairs if name not in ("op", "extra")]
+    options = [(name, cell) for name, cell in pairs if name not in ("op", "extra", *_FREE_TEXT)]
     return _layer(named.get("op", "").lower(), [*options, *_pairs(named.get("extra", ""))])
 
 
