@@ -11,6 +11,8 @@ from gpuconv.toolchain.sass import Resources
 
 _WIDTH_KEPT = 0.9  # The average width also moves a little with the tile that the planner picks.
 _CONFLICT_SLACK = 0.02  # as do the few conflicts where rows end
+# A kernel that the baseline does not have may have any width, but no conflicts.
+UNRECORDED = {"load_width": 0.0, "store_width": 0.0, "conflicts": 1.0}
 
 
 def spills(resources: Sequence[tuple[str, Resources]]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuconv.toolchain.sass import Instruction, MachineCode
 
 _TENSOR_CORE = ("HMMA", "HGMMA")
-_LOADS, _STORES = ("LDG", "LD.", "UTMALDG", "UBLKCP"), ("STG", "ST.", "UTMASTG", "UBLKCP")
+_LOADS, _STORES = ("LDG.", "LDGSTS", "LD.", "UTMALDG", "UBLKCP"), ("STG", "ST.", "UTMASTG", "UBLKCP")
 _WIDTHS = {"128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
 
 

@@ -72,6 +72,9 @@ def main(arguments: Sequence[str]) -> int:
     faults = [*gate.spills(sass.resources(binary)), *gate.general_kernels(choices)]
     if options.gate:
         baseline = read_baseline(BASELINE)
+        recorded = {choice.kernel for choice in survey.survey(baseline)}
+        newcomers = survey.for_each_kernel([choice for choice in choices if choice.kernel not in recorded])
+        baseline |= {choice.case: gate.UNRECORDED for choice in newcomers}
         samples = _sample(survey.survey(baseline))
         faults += [fault for case in baseline for fault in gate.regressions(str(case), samples[case], baseline[case])]
         code = _inspect(binary, samples)

@@ -29,6 +29,8 @@ def main(arguments: Sequence[str]) -> int:
     except (OSError, RuntimeError, ValueError) as error:
         print(f"{parser.prog} {options.command}: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":

@@ -1,6 +1,4 @@
 import json
-import os
-import time
 from dataclasses import replace
 from functools import partial
 
@@ -52,7 +50,7 @@ def test_every_pass_of_every_kind_of_layer_launches_what_was_planned(device, sha
     card = cli.info.card() if device.type == "cuda" else H100
     cases = cases_of([parse_shape(shape)], precisions=["bfloat16"], layouts=["nhwc"])
     for case in (case for case in cases if cli.has_function(case, backend)):
-        trial = coverage.every_candidate([case], card)[0]
+        trial = coverage.every_candidate([case], [card])[0]
         row = Checker(device.type, backend)(trial)
         assert not row["failures"] and trial.variant in row["kernels"], case
 
@@ -141,14 +139,9 @@ def test_a_real_card_gets_a_case_for_every_variant_too():
     assert coverage.launched(trials) == VARIANTS.keys()
 
 
-def _fragile(item):
-    if item == "hang":
-        time.sleep(600)
-    return os._exit(7) if item == "crash" else 1 / item
-
-
 def test_a_crash_a_hang_and_an_exception_each_cost_one_case():
-    results = list(run_isolated(_fragile, ["crash", "hang", 0, 4], jobs=1, timeout=3))
+    cases = ["__import__('os')._exit(7)", "__import__('time').sleep(600)", "1 / 0", "1 / 4"]
+    results = list(run_isolated(eval, cases, jobs=1, timeout=3))
     assert [type(result) for result in results] == [Crash, Crash, Crash, float]
     assert "status 7" in results[0].message and "a hang" in results[1].message
     assert "ZeroDivisionError" in results[2].message and results[3] == 0.25

@@ -44,7 +44,7 @@ def _draw_speedups(axes: Any, rows: Sequence[Row]) -> None:
     axes.xaxis.set(major_formatter=FuncFormatter(lambda value, _: f"{value:g}x"), minor_formatter=NullFormatter())
     axes.set_yticks(range(len(classes)), classes)
     axes.set(ylim=(len(classes) - 0.5, -0.5), xlabel="a dot per layer; a bar at the geometric mean")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=2, markerscale=2)
 
 
 def _draw_roofline(axes: Any, rows: Sequence[Row]) -> None:

@@ -5,6 +5,7 @@ import fnmatch
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -61,7 +62,7 @@ def _trials(options: argparse.Namespace, cases: list[Case], card: Device | None)
     if options.first_choice:
         return [Trial(case, card or H100) for case in cases]
     if choosing.names_layers(options):
-        return coverage.every_candidate(cases, card or H100)
+        return coverage.every_candidate(cases, [card] if card else coverage.EMULATED_CARDS)
     if card is None:
         return coverage.every_variant(cases, coverage.EMULATED_CARDS, options.cases or _CASES_PER_VARIANT["cpu"])
     cases = [*cases, *(coverage.crowded(case, card) for case in cases)]
@@ -87,6 +88,14 @@ def _statuses(rows: Sequence[Row], required: Sequence[str], elsewhere: set[str])
         kernels = (kernel for row in rows if bool(row["failures"]) == failed for kernel in row["kernels"])
         statuses |= dict.fromkeys(kernels, "failed" if failed else "passed")
     return statuses
+
+
+def _reported(trial: Trial, outcome: Row | Crash) -> Row:
+    row: Row = {"kernels": trial.kernels, "failures": [outcome.message]} if isinstance(outcome, Crash) else outcome
+    if row["failures"]:
+        variant = f"--variant {trial.variant}" if trial.variant else "--first-choice"
+        print(f"FAILED {trial.case} {variant}", *row["failures"], sep="\n  ", flush=True)
+    return {**trial.case.labels, "variant": trial.variant, **row}
 
 
 def _print_errors(rows: Sequence[Row]) -> None:
@@ -143,13 +152,9 @@ def main(options: argparse.Namespace) -> int:
     # Large layers would not fit a card several at a time.
     alone = card and choosing.names_layers(options)
     jobs = min(1 if alone else 4, os.cpu_count() or 1, len(trials)) if options.jobs is None else options.jobs
-    outcomes = run_isolated(checker, trials, jobs, options.timeout or _TIMEOUT[device])
-    for outcome, trial in zip(with_progress(outcomes, len(trials), "Checking"), trials, strict=True):
-        row = {"kernels": trial.kernels, "failures": [outcome.message]} if isinstance(outcome, Crash) else outcome
-        results.add({**trial.case.labels, "variant": trial.variant, **row})
-        if row["failures"]:
-            variant = f" --variant {trial.variant}" if trial.variant else " --first-choice"
-            print(f"FAILED {trial.case}{variant}", *row["failures"], sep="\n  ", flush=True)
+    with closing(run_isolated(checker, trials, jobs, options.timeout or _TIMEOUT[device])) as outcomes:
+        for outcome, trial in zip(with_progress(outcomes, len(trials), "Checking"), trials, strict=True):
+            results.add(_reported(trial, outcome))
     statuses = _statuses(results.rows, required, elsewhere)
     results.save(complete=True, variants=statuses)
     _print_errors(results.rows)

@@ -19,6 +19,7 @@ _FEW_SMS = 2
 EMULATED_CARDS = (H100, H100._replace(sms=_FEW_SMS), RTX_4090._replace(sms=_FEW_SMS))
 # The variants that only `planner.restrict` reaches. A helper that a proven family launches too is not among them.
 UNPROVEN = VARIANTS.keys() - {v.name for family in FAMILIES if family.tier != Tier.UNPROVEN for v in family.variants}
+_TYPICAL = 1.5  # times the best predicted time
 _PLANS_SEEN = 24  # per variant: building more would seldom find another sequence of launches
 
 
@@ -32,7 +33,10 @@ class Trial(NamedTuple):
     kernels: tuple[str, ...] = ()  # what the plan is to launch
 
 
-Option = tuple[Trial, Candidate]
+class Option(NamedTuple):
+    trial: Trial
+    candidate: Candidate
+    typical: bool  # the variant is predicted to be among the fastest for the case
 
 
 def crowded(case: Case, card: Device) -> Case:
@@ -51,15 +55,21 @@ def _options(cases: Iterable[Case], cards: Sequence[Device]) -> Iterator[Option]
             partners = [found[0].variant.name for found in reversed(ranked)] if len(ranked) == 2 else [None]
             for found, partner in zip(ranked, partners, strict=True):
                 best = {candidate.variant.name: candidate for candidate in reversed(found)}
-                yield from ((Trial(case, card, name, partner), best[name]) for name in reversed(best))
+                limit = _TYPICAL * min(candidate.seconds for candidate in found)
+                for name in reversed(best):
+                    yield Option(Trial(case, card, name, partner), best[name], best[name].seconds <= limit)
 
 
-def _planned(trial: Trial, candidate: Candidate) -> Trial:
-    return trial._replace(kernels=tuple(launch.kernel for launch in candidate.build().launches))
+def _planned(option: Option) -> Trial:
+    return option.trial._replace(kernels=tuple(launch.kernel for launch in option.candidate.build().launches))
 
 
-def every_candidate(cases: Iterable[Case], card: Device) -> list[Trial]:
-    return [_planned(*option) for option in _options(cases, [card])]
+def every_candidate(cases: Iterable[Case], cards: Sequence[Device]) -> list[Trial]:
+    """Where several cards get the same plan, only the first."""
+    trials: dict[object, Trial] = {}
+    for option in _options(cases, cards):
+        trials.setdefault((option.trial.case, option.candidate.build().launches), _planned(option))
+    return list(trials.values())
 
 
 def _traits(trial: Trial) -> set[object]:
@@ -92,20 +102,22 @@ def every_variant(cases: Iterable[Case], cards: Sequence[Device], count: int) ->
     """`count` trials of each variant that leads a plan, and more where that launches a helper, such as `combine`."""
     by_variant: dict[str | None, list[Option]] = defaultdict(list)
     for option in _options(cases, cards):
-        by_variant[option[0].variant].append(option)
+        by_variant[option.trial.variant].append(option)
     helpers = VARIANTS.keys() - by_variant.keys()
     trials = []
     for name, options in by_variant.items():
         random.Random(name).shuffle(options)
-        families = [family for family in FAMILIES if options[0][1].variant in family.variants]
+        # Ties go to the first, so a variant's first trial is the kind of layer that it is for.
+        options.insert(0, options.pop(next((i for i, option in enumerate(options) if option.typical), 0)))
+        families = [family for family in FAMILIES if options[0].candidate.variant in family.variants]
         reachable = {variant.name for family in families for variant in family.variants}
-        planned = [_planned(*option) for option in options[: max(_PLANS_SEEN, count)]]
+        planned = [_planned(option) for option in options[: max(_PLANS_SEEN, count)]]
         helpers.difference_update(*(trial.kernels for trial in planned))
         trials += _varied(planned, count)
         # Plans are dear to build, so the rest wait until the first ones of every variant have been seen.
         by_variant[name] = options[len(planned) :] if helpers & reachable else []
     for option in (option for options in by_variant.values() for option in options):
-        if helpers and helpers.intersection((trial := _planned(*option)).kernels):
+        if helpers and helpers.intersection((trial := _planned(option)).kernels):
             helpers.difference_update(trial.kernels)
             trials.append(trial)
     return trials

@@ -14,7 +14,8 @@ from gpuconv.check.settings import cudnn_flags
 from gpuconv.layers.case import Case
 
 MODES = ("integers", "random")
-_CPU_REFERENCE_WORK = 2 * 10**7  # operations or bytes. Above this, a GPU computes the float64 result too.
+# Above either of these, the float64 result is computed on the GPU.
+_CPU_FLOPS, _CPU_BYTES = 10**9, 2 * 10**7
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Reference:
 
     def __init__(self, case: Case, device: torch.device, mode: str) -> None:
         self.case, self.mode = case, mode
-        self._home = device if max(case.flops, case.bytes) > _CPU_REFERENCE_WORK else torch.device("cpu")
+        self._home = device if case.flops > _CPU_FLOPS or case.bytes > _CPU_BYTES else torch.device("cpu")
         operands = make_operands(case, self._home, mode == "integers")
         self._wanted = expected(case, operands, mode == "integers")
         self.shape = self._wanted[0].value.shape
