@@ -78,6 +78,14 @@ class Conv:
     def geometry(self):
         return conv_geometry(self.kernel, self.stride, self.padding, self.dilation, self.groups)
 
+    @property
+    def output_size(self):
+        x, w = (
+            torch.empty(self.input, device="meta"),
+            torch.empty(self.filters, self.input[1] // self.groups, *self.kernel, device="meta"),
+        )
+        return self.reference(x, w, None).shape[2:]
+
     def with_zero_padding(self):
         return replace(self, padding_mode="zeros")
 

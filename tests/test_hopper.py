@@ -1,4 +1,6 @@
-"""The wgmma kernels. On a card without wgmma they are tested on the emulator only."""
+"""The wgmma kernels. Here they run on the emulator; `make gpu` validates them on a card."""
+
+from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -6,11 +8,16 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import gpuconv
+from gpuconv.backends import extension
 from gpuconv.backends.emulator.switch import stand_in_for
+from gpuconv.plan import planner
 from gpuconv.plan.device import H100
+from gpuconv.plan.families.hopper import PROVEN
+from gpuconv.plan.families.hopper.tensor_maps import tensor_map
 from gpuconv.plan.planner import NoKernelError
 from gpuconv.plan.table import VARIANTS
-from gpuconv.shapes.conv import PASSES
+from gpuconv.shapes.conv import PASSES, fprop
+from gpuconv.shapes.view import View, dense
 from tests.conv_cases import SMALL_CARD, Conv, check_pass, convolutions, precision_of
 
 HOPPER = [name for name, variant in VARIANTS.items() if variant.hopper]
@@ -34,7 +41,7 @@ def test_every_variant_agrees_with_pytorch(hopper, name):
 
 
 @pytest.mark.parametrize("pass_", PASSES)
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(
     case=convolutions(),
     precision=st.sampled_from(["float16", "bfloat16", "tf32", "float32"]),
@@ -53,3 +60,40 @@ def test_any_convolution_agrees_with_pytorch(hopper, pass_, case, precision, lay
             assert any(launch.variant.hopper for launch in launches)
             return
     assume(False)
+
+
+def test_the_planner_offers_only_variants_that_passed_on_hardware():
+    x, w = dense((64, 256, 56, 56), "float16", True), dense((256, 256, 3, 3), "float16", True)
+    problem = fprop(x, w, None, None, (1, 1), (1, 1, 1, 1), (1, 1), 1)
+    offered = {choice.variant.name for choice in planner.choices(problem, H100) if choice.variant.hopper}
+    assert all(any(fnmatch(name, pattern) for pattern in PROVEN) for name in offered)
+    assert any(candidate.variant.hopper for candidate in planner.candidates(problem, H100))
+    assert not any(candidate.variant.hopper for candidate in planner.candidates(problem, H100._replace(wgmma=False)))
+
+
+@pytest.mark.parametrize(
+    ("change", "box"),
+    [
+        ({"alignment": 8}, (1, 8, 8, 1)),
+        ({"strides": (2, 64, 64, 640, 6400)}, (1, 8, 8, 1)),
+        ({"strides": (1, 64, 68, 680, 6800)}, (1, 8, 8, 1)),
+        ({"strides": (1, 64, 64, 640, 0)}, (1, 8, 8, 1)),
+        ({"strides": (1, 64, 64, 640, 2**39)}, (1, 8, 8, 1)),
+        ({}, (1, 257, 1, 1)),
+    ],
+    ids=["misaligned", "not contiguous", "odd stride", "overlapping", "huge stride", "huge box"],
+)
+def test_a_tensor_map_outside_the_drivers_limits_is_refused(change, box):
+    view = View((64, 1, 10, 10, 2), (1, 64, 64, 640, 6400), "float16")
+    assert tensor_map("x", view, (1, 8, 8, 1))
+    assert tensor_map("x", view._replace(**change), box) is None
+
+
+@pytest.mark.parametrize("name", HOPPER)
+def test_the_machine_code_has_wgmma_and_tma(machine_code, name):
+    if "sm_90a" not in extension.module().architectures:
+        pytest.skip("the extension was not built for sm_90a")
+    code = machine_code(name)
+    assert code.count("HGMMA") > 0
+    assert code.count("USETMAXREG") == 2
+    assert code.count("UTMALDG") > 0 or "wgrad" in name

@@ -20,7 +20,7 @@ _FLAGS = ("-std=c++20", "-march=native", "-fPIC", "-fno-strict-aliasing", "-fno-
 # The sanitizer's instrumentation reports raw-pointer accesses; the runtime supplies its hooks.
 _KERNEL_FLAGS = (
     "-O1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-fvisibility-inlines-hidden",
-    "-fno-gnu-unique", "-fno-plt", "-gdwarf-4", "-g1", f"-ffile-prefix-map={CSRC}/=",
+    "-fno-tree-sra", "-fno-gnu-unique", "-fno-plt", "-gdwarf-4", "-g1", f"-ffile-prefix-map={CSRC}/=",
 )  # fmt: skip
 
 

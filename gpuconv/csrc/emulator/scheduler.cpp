@@ -30,7 +30,7 @@ struct Warp {
 
 Fiber host, fibers[kMaxThreads];
 Warp warps[kMaxWarps];
-Dim current_block;
+Dim current_block, thread_indices[kMaxThreads];
 int at_barrier;
 bool barrier_vote, barrier_result;
 std::string failure;
@@ -111,7 +111,7 @@ void find_kernel_library() {
 }
 
 int lane_index() { return current_thread % kLanes; }
-Dim thread_index() { return unflatten(current_thread, launch->block); }
+Dim thread_index() { return thread_indices[current_thread]; }
 Dim block_index() { return current_block; }
 Dim block_size() { return launch->block; }
 Dim grid_size() { return launch->grid; }
@@ -202,6 +202,7 @@ void sync_block(Site site) { sync_block_or(false, site); }
 extern "C" const char* gpuconv_emulate(const Launch* request) {
   launch = request;
   thread_count = launch->block.x * launch->block.y * launch->block.z;
+  for (int t = 0; t < thread_count; ++t) thread_indices[t] = unflatten(t, launch->block);
   failure.clear();
   take_counters();
   find_kernel_library();
