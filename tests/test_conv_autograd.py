@@ -45,7 +45,7 @@ def test_the_registered_ops_pass_opcheck(device):
 
 @pytest.mark.parametrize(("needed", "passes"), [(0, ["conv"]), (1, ["wgrad"]), (2, [])])
 def test_only_the_needed_gradients_are_computed(device, needed, passes):
-    wide = [integers(2, 16, 6, 6), integers(16, 16, 3, 3), integers(16)]
+    wide = [integers(2, 48, 6, 6), integers(48, 48, 3, 3), integers(48)]
     tensors = [tensor.to(device, torch.float16) for tensor in wide]
     y = gpuconv.conv2d(*(tensor.requires_grad_(i == needed) for i, tensor in enumerate(tensors)))
     with gpuconv.trace() as launches:

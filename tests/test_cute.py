@@ -47,4 +47,5 @@ def test_our_wrappers_compile_to_the_instructions_of_cute(cute, tmp_path):
             kinds = "UTMA", "SYNCS", "FENCE", "ARRIVES"
             assert set() < {i.opcode for i in ours if i.opcode.startswith(kinds)} <= {i.opcode for i in theirs}, name
         else:
-            assert ours == theirs, name
+            # CuTe's cp.async also asks L2 to prefetch.
+            assert ours == [i._replace(opcode=i.opcode.replace(".LTC128B", "")) for i in theirs], name

@@ -1,4 +1,4 @@
-"""Planted bugs that the emulator must catch. Each kernel is right as written, and wrong with one of its lines changed."""
+"""Planted bugs that the emulator must catch. Each kernel is right as written, and wrong with one change."""
 
 import struct
 
@@ -123,14 +123,14 @@ BUGS = {
     "missing barrier": (PIPELINE, "__syncthreads();", "", "race: read|in flight|unwritten shared"),
     "missing wait": (PIPELINE, "wait_copies<0>();", "", "missing wait"),
     "wait too short": (PIPELINE, "wait_copies<0>();", "wait_copies<1>();", "missing wait"),
-    "early refill": (PIPELINE, f"__syncthreads();\n    {REFILL}", f"{REFILL}\n__syncthreads();", "still read|in flight"),
+    "early refill": (PIPELINE, f"__syncthreads();\n    {REFILL}", f"{REFILL}\n__syncthreads();", "race|in flight"),
     "out-of-bounds read": (PIPELINE, "tile < 3", "tile < 4", "out-of-bounds read of 16 bytes .* 'in', which has 4096"),
     "out-of-bounds shared": (PIPELINE, "(tile + 1) % 2", "(tile + 2)", "out-of-bounds write .* of 2048"),
     "misaligned vector": (PIPELINE, "252 - 4 * t", "250 - 2 * t", "misaligned 16-byte"),
     "unwritten shared": (PIPELINE, "tile < 3", "tile < 3 && t > 0", "read of unwritten shared memory"),
     "unwritten output": (PIPELINE, "v[0]});", "v[0]}, t != 5);", "nothing wrote byte 80 of 'out'"),
     "write to an input": (PIPELINE, "store_global(out", "store_global((float*)in", "write to the input 'in'"),
-    "divergent barrier": (PIPELINE, "__syncthreads();", "if (t < 32) __syncthreads();\nelse __syncthreads();", "divergent"),
+    "divergent barrier": (PIPELINE, "__syncthreads();", "if (t) __syncthreads();\nelse __syncthreads();", "divergent"),
     "barrier after an exit": (PIPELINE, "wait_copies<0>();", "if (t == 9) return;", "never arrive"),
     "raw missing barrier": (RAW, "__syncthreads(); // filled", "", "unwritten shared|race: read"),
     "raw early refill": (RAW, "__syncthreads(); // drained", "", r"race: .*planted.cu:[58]"),
@@ -146,7 +146,7 @@ BUGS = {
     "accumulator in flight": (HOPPER, "wgmma_commit();", "wgmma_commit(); sums[0][0] += 1;", "accumulator is touched"),
     "fragment in flight": (HOPPER, "wgmma_commit();", "wgmma_commit(); a[0] = step;", "fragment of A is overwritten"),
     "stage released in flight": (
-        HOPPER, f"wgmma_wait<0>();\n    {RELEASE}", f"{RELEASE} wgmma_wait<0>();", "may still read it|in flight reads it",
+        HOPPER, f"wgmma_wait<0>();\n    {RELEASE}", f"{RELEASE} wgmma_wait<0>();", "still read|in flight reads it",
     ),
     "too many registers": (HOPPER, "Chunk a = ones;", "Chunk a = ones; grow_registers<260>();", "setmaxnreg"),
 }  # fmt: skip

@@ -97,3 +97,9 @@ def test_the_machine_code_has_wgmma_and_tma(machine_code, name):
     assert code.count("HGMMA") > 0
     assert code.count("USETMAXREG") == 2
     assert code.count("UTMALDG") > 0 or "wgrad" in name
+
+
+def test_a_block_that_takes_many_tiles_reuses_its_tables_safely(hopper):
+    case = Conv((3, 40, 14, 14), 40, (5, 5), stride=2, padding=2, groups=40)
+    with stand_in_for(H100._replace(sms=2)):
+        check_pass(case, "fprop", hopper, torch.float16, "nchw", only=["hopper_conv_256x128_gathered_float16"])

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -67,7 +68,7 @@ def test_any_convolution_fuses_a_residual_or_a_pool(family, case, layout, dtype,
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("fusion", ["residual", "pool"])
 def test_fusing_needs_no_further_pass_over_the_output(device, layout, fusion):
-    case = Conv((4, 16, 96, 96), 32, (3, 3), padding=1)
+    case = Conv((2, 40, 96, 96), 40, (3, 3), padding=1)
     launches = check_pass(case, "fprop", device, torch.float16, layout, activation="relu", **{fusion: True})
     assert [launch.kernel in MAIN for launch in launches if "pack" not in launch.kernel] == [True]
 

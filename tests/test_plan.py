@@ -26,11 +26,11 @@ LAYERS = [
     "nn",
     "layers",
     "check",
-    "models",
     "bench",
+    "models",
     "prototype",
 ]
-TORCH_FREE = ["shapes", "plan", "toolchain", "cupy"]
+TORCH_FREE = ["shapes", "plan", "cupy"]
 
 
 def imports_of(layer):

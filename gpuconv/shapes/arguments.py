@@ -21,6 +21,8 @@ def pair(op: str, name: str, value: Any) -> Pair:
     """An int or a sequence of one serves both axes."""
     if type(value) is int:
         return value, value
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is int and type(value[1]) is int:
+        return value
     if not isinstance(value, (tuple, list)):
         value = (value,)
     if len(value) not in (1, 2):

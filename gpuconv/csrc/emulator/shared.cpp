@@ -22,10 +22,11 @@ struct Cell {
   uint16_t writer[kCellBytes];
 };
 
+// One warp's latest reads of a cell.
 struct Reads {
-  Time time;
-  uint16_t bytes;
-  uint8_t lanes[kCellBytes];  // Since the warp last synchronised.
+  Time time, whole_time;
+  uint8_t lanes[kCellBytes];   // Since the warp last synchronised.
+  Time byte_time[kCellBytes];  // Of reads that took only part of the cell.
 };
 
 // The margins tell an overrun of shared memory from a stray global access.
@@ -56,7 +57,9 @@ void check_against_reads(int index, int first, int size, int offset, Site site) 
   for (unsigned rest = cells[index].reading_warps; rest; rest &= rest - 1) {
     const int other = __builtin_ctz(rest);
     const Reads& record = reads[other][index];
-    if (record.time < seen[warp][other] || !(record.bytes & byte_mask(first, size))) continue;
+    if (record.time < seen[warp][other]) continue;
+    const Time latest = *std::max_element(record.byte_time + first, record.byte_time + first + size);
+    if (std::max(latest, record.whole_time) < seen[warp][other]) continue;
     const auto is_other_lane = [](uint8_t lane) { return lane != kNobody && lane != lane_index() + 1; };
     if (other != warp || std::any_of(record.lanes + first, record.lanes + first + size, is_other_lane)) {
       fail(site, "race: shared byte %d is overwritten while warp %d may still read it: missing barrier", offset, other);
@@ -68,14 +71,17 @@ void record_read(int index, int first, int size) {
   const int warp = current_warp();
   const uint8_t me = lane_index() + 1;
   Reads& record = reads[warp][index];
-  if (record.time < last_barrier) record.bytes = 0;
+
   if (record.time < seen[warp][warp]) memset(record.lanes, kNobody, kCellBytes);
   record.time = now;
-  record.bytes |= byte_mask(first, size);
   const auto mark = [me](uint8_t& lane) { lane = lane == kNobody || lane == me ? me : kSeveral; };
-  // A constant length lets the common case compile to vector instructions.
-  size == kCellBytes ? std::for_each_n(record.lanes, kCellBytes, mark)
-                     : std::for_each_n(record.lanes + first, size, mark);
+  if (size == kCellBytes) {
+    record.whole_time = now;
+    std::for_each_n(record.lanes, kCellBytes, mark);
+  } else {
+    std::fill_n(record.byte_time + first, size, now);
+    std::for_each_n(record.lanes + first, size, mark);
+  }
   cells[index].reading_warps |= 1u << warp;
 }
 
