@@ -67,15 +67,12 @@ class Run:
             program = str(find_tool("compute-sanitizer"))
         except FileNotFoundError:
             program = "compute-sanitizer"  # Its step fails, and says so.
-        watch = [
-            program,
-            *sanitizer.arguments(tool, self._findings(tool)),
-            *["--require-cuda-init=no"] * self.rehearsal,
-        ]
+        # The tool cannot start a program with no driver.
+        watch = [] if self.rehearsal else [program, *sanitizer.arguments(tool, self._findings(tool))]
         check = self._check(tool, "--no-cudnn", "--mode", "integers", "--cases", "1", "--jobs", "2")
         # With PyTorch's caching allocator, a stray access would land in memory that memcheck takes for valid.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
-        return Step(tool, [*watch, *check], self.environment | uncached)
+        return Step(tool, [*watch, *check], self.environment | uncached, conclusion="cases passed")
 
     def checking_steps(self) -> list[Step]:
         workers = min(6, os.cpu_count() or 1)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
+running: set[subprocess.Popen[bytes]] = set()
 
 
 class Step(NamedTuple):
@@ -18,6 +19,7 @@ class Step(NamedTuple):
     command: Sequence[str]
     environment: Mapping[str, str] = {}
     refusal: str | None = None  # In a rehearsal, the step passes by stopping with these words.
+    conclusion: str = ""  # Its log must have these words: compute-sanitizer exits with 0 when it cannot even start.
 
 
 class Outcome(NamedTuple):
@@ -45,11 +47,9 @@ def _status(step: Step, log: Path, seconds: float) -> str:
         return "out of time"
     finally:
         stop(process)
-    passed = step.refusal in log.read_text(errors="replace") if step.refusal else code == 0
+    text = log.read_text(errors="replace").partition("\n")[2]
+    passed = step.refusal in text if step.refusal else code == 0 and step.conclusion in text
     return "passed" if passed else "failed"
-
-
-running: set[subprocess.Popen[bytes]] = set()
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:

@@ -54,6 +54,11 @@ def test_a_failed_step_stops_no_other_and_fails_the_run(monkeypatch, tmp_path, c
     assert "no luck" in capsys.readouterr().out
 
 
+def test_a_step_that_exits_cleanly_without_doing_its_work_fails(tmp_path):
+    silent = python("silent", "'cases passed'")._replace(conclusion="cases passed")
+    assert steps.run(silent, tmp_path, time.monotonic() + 60).status == "failed"
+
+
 def test_a_hung_step_is_stopped_at_the_deadline(tmp_path):
     outcome = steps.run(python("hung", "import time; time.sleep(600)"), tmp_path, time.monotonic() + 0.2)
     assert outcome.status == "out of time" and not steps.running
