@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gpuconv
 
@@ -51,6 +52,18 @@ def images(n=2, c=2, h=6, w=6):
 
 def assert_close(got, want):
     torch.testing.assert_close(got, want, check_device=False, rtol=1e-9, atol=1e-10)
+
+
+class Ops(TorchDispatchMode):
+    """Lists the ops that run, ours included."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
 
 
 @contextmanager

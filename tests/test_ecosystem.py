@@ -107,8 +107,7 @@ def test_fx_traces_a_converted_model(pair, device):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "error::torch.jit.TracerWarning")
 def test_a_jit_trace_is_saved_and_serves_other_sizes(pair, device):
     model, reference = pair
-    with torch.no_grad():
-        torch.jit.save(torch.jit.trace(model, images().to(device)), file := io.BytesIO())
+    torch.jit.save(torch.jit.trace(model, images().to(device)), file := io.BytesIO())
     assert_trains_alike(torch.jit.load(io.BytesIO(file.getvalue())), reference, images(3, 2, 8, 10), device)
 
 

@@ -8,12 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 import gpuconv
 from gpuconv.models.conversion import clone
-from tests.model_cases import assert_close, images, only_our_kernels, with_statistics
+from tests.model_cases import Ops, assert_close, images, only_our_kernels, with_statistics
 
 
 class Net(nn.Module):
@@ -31,16 +30,6 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.wiring(self, x)
-
-
-class Ops(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(func.overloadpacket.__name__)
-        return func(*args, **(kwargs or {}))
 
 
 def check_fused(model, device, *inputs):
@@ -82,7 +71,7 @@ WHOLLY_FUSED = {
     "a pool": (lambda n, x: F.max_pool2d(n.norm(n.a(x)).relu_(), 2), 1),
     "a pool before ReLU": (lambda n, x: F.relu(F.max_pool2d(n.a(x), 2)), 1),
     "scales and shifts": (lambda n, x: (n.scale.exp() * n.b(x) - n.scale) / 3 + 1, 1),
-    "a slope": (lambda n, x: F.leaky_relu(F.dropout(n.a(x), training=n.training), 0.25), 1),
+    "a slope": (lambda n, x: F.leaky_relu(F.dropout(n.a(x), training=n.training), 0.3), 1),
     "a shared layer": (lambda n, x: n.other_norm(n.a(n.a(n.norm(n.a(x))))), 3),
     "a computed filter": (lambda n, x: n.norm(F.conv2d(x, n.a.weight - n.a.weight.mean())), 1),
 }
@@ -101,7 +90,7 @@ def test_only_convolutions_are_left_of(device, name, memory_format):
     [
         nn.ReLU(),
         nn.ReLU6(),
-        nn.LeakyReLU(0.25),
+        nn.LeakyReLU(0.2),
         nn.SiLU(True),
         nn.GELU(),
         nn.Hardswish(),

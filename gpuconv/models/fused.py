@@ -25,7 +25,7 @@ class FrozenLayer(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, options: Sequence[Any]) -> None:
         super().__init__()
-        self.options = tuple(tuple(option) if isinstance(option, list) else option for option in options)
+        self.options: Any = tuple(tuple(option) if isinstance(option, list) else option for option in options)
         self.register_buffer("weight", weight)
         self.register_buffer("bias", bias)
         self.training = False

@@ -12,6 +12,8 @@ from gpuconv import nn as layers
 from gpuconv.functional import conv, pool
 from gpuconv.ops.conv import shape_of
 
+_aten = torch.ops.aten
+
 LAYERS: dict[type, type] = {
     nn.Conv2d: layers.Conv2d,
     nn.ConvTranspose2d: layers.ConvTranspose2d,
@@ -47,7 +49,10 @@ def mean(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, Tensor) or not averages_planes(input, *args, **kwargs):
         return input.mean(*args, **kwargs)
     pooled = pool.global_avg_pool2d(input)
-    return pooled if kwargs.get("keepdim", len(args) > 1 and args[1]) else pooled.flatten(1)
+    if kwargs.get("keepdim", len(args) > 1 and args[1]):
+        return pooled
+    # As with `mean`, autograd must not take the result for a view.
+    return _aten._unsafe_view(pooled, (-1, shape_of(input)[1]))
 
 
 def _max_pool2d_with_indices(*args: Any, return_indices: bool = True, **kwargs: Any) -> Any:
@@ -69,7 +74,6 @@ STOCK_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     _adaptive_max_pool2d_with_indices: F.adaptive_max_pool2d_with_indices,
     mean: torch.mean,
 }
-_aten = torch.ops.aten
 FUNCTIONS: dict[Any, Callable[..., Any]] = {stock: ours for ours, stock in STOCK_FUNCTIONS.items()} | {
     torch.max_pool2d: pool.max_pool2d,
     Tensor.mean: mean,
