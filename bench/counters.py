@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bench.survey import CARD, Choice
+from bench.survey import CARD, Choice, block_seconds
 from gpuconv.backends.emulator import plans
 from gpuconv.backends.emulator.runtime import Counter
 
-_SAMPLED_BLOCKS = 3
+# The last block, often a ragged one, is always among them; so more are taken where they are short-lived.
+_FEW_BLOCKS, _MANY_BLOCKS, _SHORT_SECONDS = 3, 16, 3e-6
 _SECTOR_BYTES = 32
 _LOADS, _STORES = ("global_load", "copy_load"), ("global_store",)
 _SHARED = ("shared_load", "shared_store", "copy_store", "ldmatrix")
@@ -58,8 +59,9 @@ def main_loop_conflicts(counters: Sequence[Counter]) -> tuple[float, str]:
 
 def measure(choice: Choice) -> Measures:
     case, plan = choice.case, choice.candidate.build()
-    sampled = plans.sample(case.problem(), plan, CARD, _SAMPLED_BLOCKS)
-    scales = [launch.blocks / min(launch.blocks, _SAMPLED_BLOCKS) for launch in plan.launches]
+    blocks = _MANY_BLOCKS if block_seconds(choice) < _SHORT_SECONDS else _FEW_BLOCKS
+    sampled = plans.sample(case.problem(), plan, CARD, blocks)
+    scales = [launch.blocks / min(launch.blocks, blocks) for launch in plan.launches]
     touched = [_of(counters, "block_load", "block_store") for counters in sampled]
     sectors = sum(
         scale * counter.units for scale, counters in zip(scales, touched, strict=True) for counter in counters

@@ -14,7 +14,7 @@ from gpuconv.layers.layer import CLASSES
 _INTRODUCTION = """# Speed checks that need no GPU
 
 `make report` writes this page. **Nothing here is a time.** The plans are for an H100, the counts are the emulator's
-over three blocks of each launch, and the instructions are from the SASS for sm_90a.
+over a few blocks of each launch, and the instructions are from the SASS for sm_90a.
 [The benchmark page](../docs/benchmarks.md#the-report-that-needs-no-gpu) explains the columns.
 """
 _CHOICE_COLUMNS = "pass", "dtype", "layout", "layers", "general", "launches", "most chosen"

@@ -43,7 +43,7 @@ def survey(cases: Iterable[Case]) -> list[Choice]:
     return [Choice(case, planner.choices(case.problem(), CARD)[0]) for case in cases]
 
 
-def _block_seconds(choice: Choice) -> float:
+def block_seconds(choice: Choice) -> float:
     """The predicted time for which one block has an SM to itself."""
     blocks = next(launch.blocks for launch in choice.candidate.build().launches if launch.kernel == choice.kernel)
     return choice.candidate.seconds * min(1, CARD.sms / blocks)
@@ -53,8 +53,8 @@ def _heaviest(choices: Sequence[Choice], key: Callable[[Choice], object], count:
     """Of each group, the `count` heaviest layers whose blocks are within the limit, or else the one nearest to it."""
     chosen = []
     for group in grouped(sorted(choices, key=lambda choice: -choice.weight), key).values():
-        quick = islice((choice for choice in group if _block_seconds(choice) < limit), count)
-        chosen += list(quick) or [min(group, key=_block_seconds)]
+        quick = islice((choice for choice in group if block_seconds(choice) < limit), count)
+        chosen += list(quick) or [min(group, key=block_seconds)]
     return chosen
 
 
@@ -65,4 +65,4 @@ def for_each_group(choices: Sequence[Choice]) -> list[Choice]:
 def for_each_kernel(choices: Sequence[Choice]) -> list[Choice]:
     """The gate's samples. A kernel that has only long-lived blocks is left to the full report."""
     chosen = _heaviest(choices, lambda choice: choice.kernel, 1, _GATE_BLOCK_SECONDS)
-    return [choice for choice in chosen if _block_seconds(choice) < 2 * _REPORT_BLOCK_SECONDS]
+    return [choice for choice in chosen if block_seconds(choice) < 2 * _REPORT_BLOCK_SECONDS]
