@@ -62,14 +62,15 @@ struct Slider {
   // Writes the completed rows, where they lie in `rows` rows from `top`.
   GPUCONV_DEVICE void emit(Outputs<Layout, kFused>& outputs, int top, int rows) {
     const int row = outputs.item.row - top, column = outputs.item.column, columns = outputs.box.columns.count;
-    if (row + kUp > 0) {
+    if (!kFused || row + kUp > 0) {
       Pack<float, kUp * kColumns * kWidth> done;
 #pragma unroll
       for (int i = 0; i < kUp * kColumns * kWidth; ++i) {
         done[i] = sums[i / (kColumns * kWidth)][i / kWidth % kColumns][i % kWidth];
       }
       outputs.template write<kUp, kColumns>(done, 1, [=](int down, int across) {
-        return (kUp == 1 || below(row + down, rows)) && ((kUp == 1 && across == 0) || below(column + across, columns));
+        return (kUp == 1 ? kFused || row >= 0 : below(row + down, rows)) &&
+               ((kUp == 1 && across == 0) || below(column + across, columns));
       });
     }
     outputs.move_down(kUp);
@@ -118,7 +119,7 @@ struct Slider {
     aim(block, item, first_column - source.columns.first);
     Outputs<Layout, kFused> outputs(block, item);
     const int end = min(source.rows.count, staged + ceil_div(top + rows - item.row, kUp) * kDown);
-#pragma unroll 1
+#pragma unroll(kFused || kSize > 3 ? 1 : 2)
     for (; staged < end; staged += kDown) {
       advance();
 #pragma unroll

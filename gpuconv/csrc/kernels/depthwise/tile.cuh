@@ -79,13 +79,24 @@ GPUCONV_DEVICE V read_shared(int offset) {
   return load_shared<V>(dynamic_shared() + offset);
 }
 
-// Starts a copy to shared memory. cp.async has no 2-byte form.
-template <int kBytes>
-GPUCONV_DEVICE void fetch(char* shared, const void* global) {
-  if constexpr (kBytes == 2) {
-    store_shared(shared, load_global<unsigned short>(global));
+// Starts copying `count` pieces of kBytes, from `source(i)` to places `pitch` apart, or zeros if not `inside`.
+// cp.async has no 2-byte form, so those pass through registers, several at a time.
+template <int kBytes, class Source>
+GPUCONV_DEVICE void fetch(char* shared, int pitch, int count, Source source, bool inside = true) {
+  if constexpr (kBytes > 2) {
+#pragma unroll 1
+    for (int i = 0; i < count; ++i, shared += pitch) copy_async<kBytes>(shared, source(i), inside ? kBytes : 0);
   } else {
-    copy_async<kBytes>(shared, global);
+    constexpr int kInFlight = 8;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kInFlight) {
+      unsigned short cells[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        cells[i] = load_global<unsigned short>(source(first + i), inside && first + i < count);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i, shared += pitch) store_shared(shared, cells[i], first + i < count);
+    }
   }
 }
 
@@ -99,8 +110,8 @@ GPUCONV_DEVICE void move_run(char* shared, char* global, int bytes, int lane, in
   for (int at = head - misalignment(global + head, kSector) + lane * kChunk; at < tail; at += lanes * kChunk) {
     if constexpr (kStore) {
       store_global(global + at, load_shared<Chunk>(shared + at, at >= head), at >= head);
-    } else if (at >= head) {
-      copy_async<kChunk>(shared + at, global + at);
+    } else {
+      copy_async<kChunk>(shared + at, global + at, kChunk, at >= head);
     }
   }
   if (head == 0 && tail == bytes) return;
@@ -150,15 +161,11 @@ GPUCONV_DEVICE void gather(const DepthwiseStage& stage, const Box& box, int heig
         dynamic_shared() + stage.offset + image * stage.image + channel * stage.channel + column * stage.column;
     if (stage.padding_mode == PaddingMode::zeros) {
       global += box.rows.first * stage.tensor.h;
-#pragma unroll 4
-      for (int row = 0; row < box.rows.count; ++row, shared += stage.row, global += stage.tensor.h) {
-        fetch<kBytes>(shared, global);
-      }
+      fetch<kBytes>(shared, stage.row, box.rows.count, [&](int row) { return global + row * stage.tensor.h; });
     } else {
-#pragma unroll(kBytes == 2 ? 4 : 1)
-      for (int row = 0; row < box.rows.count; ++row, shared += stage.row) {
-        fetch<kBytes>(shared, global + unpad(box.rows.first + row, height, stage.padding_mode) * stage.tensor.h);
-      }
+      fetch<kBytes>(shared, stage.row, box.rows.count, [&](int row) {
+        return global + unpad(box.rows.first + row, height, stage.padding_mode) * stage.tensor.h;
+      });
     }
   }
 }

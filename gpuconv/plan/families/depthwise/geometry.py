@@ -89,11 +89,14 @@ class Pass(NamedTuple):
     def taps(self) -> int:
         return self.rows.taps * self.columns.taps
 
+    @property
+    def traffic(self) -> int:
+        return self.source.nbytes + self.output.nbytes * (2 if self.problem.residual else 1)
+
     def seconds(self, device: Device, instructions: float) -> float:
         """A prediction, from the thread instructions that an output takes. An SM issues 128 of them a cycle."""
-        traffic = self.source.nbytes + self.output.nbytes * (2 if self.problem.residual else 1)
         busy = self.output.numel * instructions / (128 * device.sms)
-        return predict(device, blocks=device.sms, resident=1, traffic=traffic, busy=busy, waiting=MEMORY_LATENCY)
+        return predict(device, blocks=device.sms, resident=1, traffic=self.traffic, busy=busy, waiting=MEMORY_LATENCY)
 
     def tile_counts(self, tile: Tile) -> Tile:
         return Tile(*map(ceil_div, self.whole, tile))
@@ -163,5 +166,7 @@ def describe(problem: ConvProblem) -> Pass | None:
         source, output, channels = problem.y, problem.x, (multiplier, 1)
     else:
         source, output, channels = problem.x, problem.y, (1, multiplier)
-    channels_last = output.shape[1] > 1 and (output.strides[1] == 1 or 0 < output.strides[1] < output.strides[3])
+    # An output of one pixel fits both layouts.
+    image = source if output.shape[2:] == (1, 1) else output
+    channels_last = image.shape[1] > 1 and (image.strides[1] == 1 or 0 < image.strides[1] < image.strides[3])
     return Pass(problem, source, output, rows, columns, *channels, channels_last)

@@ -48,13 +48,13 @@ class Stage(NamedTuple):
         }
 
 
-def _congruent(least: int, target: int, modulus: int = WIDEST_ACCESS) -> int:
+def congruent(least: int, target: int, modulus: int = WIDEST_ACCESS) -> int:
     return least + (target - least) % modulus
 
 
 def _image_pitch(least: int, images: int, lane_bytes: int) -> int:
     """A pitch with which the lanes of the next image go on where the `lane_bytes` of this one end, in the banks."""
-    return _congruent(least, round_up(lane_bytes, WIDEST_ACCESS), BANK_BYTES) if images > 1 else least
+    return congruent(least, round_up(lane_bytes, WIDEST_ACCESS), BANK_BYTES) if images > 1 else least
 
 
 def _pixels(view: View, box: Tile, mode: str) -> Stage:
@@ -77,9 +77,9 @@ def _planes(view: View, box: Tile, mode: str, whole: tuple[bool, bool], lane_byt
         )
     # A pitch that equals the tensor's stride modulo 16 bytes keeps every run aligned as it is in the tensor.
     merged = 0 if not (whole[1] and view.run(3, 2)) else 1 if not (whole[0] and view.run(3, 2, 1)) else 2
-    row = columns * size if merged > 0 else _congruent(columns * size, view.strides[2] * size)
-    channel = rows * row if merged > 1 else _congruent(rows * row, view.strides[1] * size)
-    image = _congruent(_image_pitch(channels * channel, images, lane_bytes), view.strides[0] * size)
+    row = columns * size if merged > 0 else congruent(columns * size, view.strides[2] * size)
+    channel = rows * row if merged > 1 else congruent(rows * row, view.strides[1] * size)
+    image = congruent(_image_pitch(channels * channel, images, lane_bytes), view.strides[0] * size)
     counts = 1 if merged > 0 else rows, 1 if merged > 1 else channels, images
     return Stage(view, mode, image, channel, row, size, 0, merged, counts)
 

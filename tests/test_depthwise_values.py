@@ -1,0 +1,88 @@
+"""Depthwise convolution on values that are not small integers: rounding, NaN and infinity."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gpuconv
+from gpuconv.plan.planner import restrict
+from tests.conv_cases import LAYOUTS, arrange, assert_exact, integers, precision_of
+
+# family, filter size, stride, dilation
+KERNELS = [
+    ("depthwise", 3, 1, 1),
+    ("depthwise", 3, 2, 1),
+    ("depthwise", 5, 2, 1),
+    ("depthwise", 4, 1, 2),
+    ("depthwise", 9, 1, 1),
+    ("depthwise_mma", 7, 1, 1),
+    ("depthwise_mma", 9, 1, 1),
+    ("depthwise_mma", 19, 1, 1),
+]
+CHANNELS = 8
+
+
+def all_passes(convolve, x, w, bias, gradient, **options):
+    """The output, and the gradients of the input, the filter and the bias."""
+    operands = [tensor.detach().requires_grad_() for tensor in (x, w, bias)]
+    y = convolve(*operands, groups=CHANNELS, **options)
+    return [y.detach(), *torch.autograd.grad(y, operands, gradient)]
+
+
+def ours(family, device, dtype, layout, x, w, bias, gradient, **options):
+    x, w, gradient = (arrange(tensor.to(device, dtype), layout) for tensor in (x, w, gradient))
+    with restrict(family):
+        return all_passes(gpuconv.conv2d, x, w, bias.to(device, dtype), gradient, **options)
+
+
+def operands(make, size, **options):
+    x, w = make(3, CHANNELS, 23, 26), make(CHANNELS, 1, size, size)
+    return x, w, make(CHANNELS), make(*F.conv2d(x, w, groups=CHANNELS, **options).shape)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("family", "size", "stride", "dilation"), KERNELS)
+@pytest.mark.parametrize("precision", ["float16", "float32"])
+def test_random_values_are_summed_in_float32(device, layout, family, size, stride, dilation, precision):
+    if (family, precision) == ("depthwise_mma", "float32"):
+        precision, size = "tf32", max(size, 8)
+    options = {"stride": stride, "padding": size // 2, "dilation": dilation}
+    with precision_of(precision) as dtype:
+        tensors = operands(lambda *shape: (torch.randn(shape) + 0.5).to(dtype).double(), size, **options)
+        results = ours(family, device, dtype, layout, *tensors, **options)
+    wants = all_passes(F.conv2d, *tensors, **options)
+    scales = all_passes(F.conv2d, *(tensor.abs() for tensor in tensors), **options)
+    summing = 2**-10 if precision == "tf32" else 16 * 2**-23  # TF32 rounds both factors to 11 bits.
+    for got, want, scale in zip(results, wants, scales, strict=True):
+        rounding = torch.finfo(dtype).eps / 2 * want.abs().clamp(min=torch.finfo(dtype).smallest_normal)
+        assert ((got.cpu() - want).abs() <= summing * scale + rounding).all()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("family", "size", "stride", "dilation"), KERNELS)
+@pytest.mark.parametrize("padded", [True, False])
+def test_nan_and_infinity_reach_only_their_windows(device, layout, family, size, stride, dilation, padded):
+    options = {"stride": stride, "padding": padded * size // 2, "dilation": dilation}
+    x, w, bias, gradient = operands(integers, size, **options)
+    # At an edge, a cell meets only some of the taps.
+    x[0, 0, -1, -1], x[1, 1, 0, 0], x[2, 2, 11, 16], x[2, 3, -1, 3] = torch.nan, torch.inf, -torch.inf, torch.inf
+    # Away from the edges, since what a gradient makes of the padding is unspecified.
+    row, column = (length // 2 for length in gradient.shape[2:])
+    gradient[1, 4, row, column], gradient[2, 5, row, column] = torch.nan, torch.inf
+    wants = all_passes(F.conv2d, x, w, bias, gradient, **options)
+    assert 0 < wants[2][0].isnan().sum() < size * size or stride > 1
+    for got, want in zip(
+        ours(family, device, torch.float16, layout, x, w, bias, gradient, **options), wants, strict=True
+    ):
+        assert_exact(got, want)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_transposed_convolution_upsamples(device, layout):
+    x, w, bias = integers(2, CHANNELS, 9, 11), integers(CHANNELS, 1, 4, 4), integers(CHANNELS)
+    options = {"stride": 2, "padding": 1, "output_padding": 1, "groups": CHANNELS}
+    with restrict("depthwise"):
+        got = gpuconv.conv_transpose2d(
+            arrange(x.to(device).half(), layout), w.to(device).half(), bias.to(device).half(), **options
+        )
+    assert_exact(got, F.conv_transpose2d(x, w, bias, **options))
