@@ -106,7 +106,7 @@ struct HopperConv {
         loader.copy(patch(), 0, table, work.group, step.channel);
         arrive_after_copies(patches.full());
       } else {
-        loader.template gather<32 / kPerChunk<T>>(patch(), 0, table, work.group, step.channel);
+        loader.template gather<32 / kPerChunk<T>>(patch(), table, work.group, step.channel);
         arrive_as_warp(patches.full());
       }
       patches.advance();

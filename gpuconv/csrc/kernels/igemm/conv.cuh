@@ -78,9 +78,12 @@ struct ConvFeed {
   GPUCONV_DEVICE void gather() const {
     const ConvStep<T>& step = present.step;
     if (!step.starts_patch()) return;
-    loader.template gather<kGatherChunks<T, Tile>>(patch(present), 0, table(), work.group, step.channel);
+    loader.template gather<kGatherChunks<T, Tile>>(patch(present), table(), work.group, step.channel);
     __syncthreads();  // The patch is whole.
   }
+
+  GPUCONV_DEVICE void before_slice(int) const {}
+  GPUCONV_DEVICE void finish_fetch() const {}
 
   GPUCONV_DEVICE int slices() const { return ceil_div<unsigned>(present.step.depth(work), kPerRow<T> / kSlices); }
 

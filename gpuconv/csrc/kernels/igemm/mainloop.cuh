@@ -1,9 +1,14 @@
 // The mma.sync main loop of fprop, dgrad and wgrad. A `Feed` supplies the operands:
 //
-//   locate()   fills the table that the next loads go by        slices()      the depth of the present step
-//   fetch()    starts the copies of the step kStages - 1 ahead  a(slice, i)   a fragment of each operand
-//   gather()   loads what cannot be copied asynchronously       b(slice, j)
-//   advance()  moves to the next step
+//   locate()         fills the table that the next loads go by
+//   fetch()          starts loading the step kStages - 1 ahead; a feed that does so through registers goes on with it
+//   in
+//                    before_slice(), and ends it in finish_fetch()
+//   gather()         loads the present step, for a feed that does not load ahead
+//   slices()         the depth of the present step
+//   a(slice, i)      a fragment of each operand
+//   b(slice, j)
+//   advance()        moves to the next step
 #pragma once
 
 #include "common/tensor_math.cuh"
@@ -34,6 +39,22 @@ GPUCONV_DEVICE void multiply_slice(typename Tile::Sums& sums, const Feed& feed, 
 }
 
 template <class Math, class Tile, class Feed>
+GPUCONV_DEVICE void multiply_step(typename Tile::Sums& sums, Feed& feed) {
+  const int slices = feed.slices();
+  // A full step is straight-line code, in which the compiler reads each slice during the one before.
+  if (Feed::kUnrolls && !Math::kSplits && slices == kSlices) {
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) multiply_slice<Math, Tile>(sums, feed, slice);
+  } else {
+#pragma unroll 1
+    for (int slice = 0; slice < slices; ++slice) {
+      feed.before_slice(slice);
+      multiply_slice<Math, Tile>(sums, feed, slice);
+    }
+  }
+}
+
+template <class Math, class Tile, class Feed>
 GPUCONV_DEVICE void mainloop(typename Tile::Sums& sums, Feed& feed, int steps) {
   // The turns before step 0 only fill the pipeline.
 #pragma unroll 1
@@ -41,21 +62,15 @@ GPUCONV_DEVICE void mainloop(typename Tile::Sums& sums, Feed& feed, int steps) {
     const bool fetches = step + kStages - 1 < steps;
     if (Feed::kGathers ? step >= 0 : fetches) feed.locate();
     wait_copies<kStages - 2>();
-    __syncthreads();  // This step's copies and the table are visible, and the stage to refill is no longer read.
+    __syncthreads();  // This step's operands and the table are visible, and the stage to refill is no longer read.
     if (fetches) feed.fetch();
     commit_copies();
-    if (step < 0) continue;
-    if constexpr (Feed::kGathers) feed.gather();
-    // A full step is straight-line code, in which the compiler loads each slice during the one before.
-    const int slices = feed.slices();
-    if (Feed::kUnrolls && !Math::kSplits && slices == kSlices) {
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) multiply_slice<Math, Tile>(sums, feed, slice);
-    } else {
-#pragma unroll 1
-      for (int slice = 0; slice < slices; ++slice) multiply_slice<Math, Tile>(sums, feed, slice);
+    if (step >= 0) {
+      if constexpr (Feed::kGathers) feed.gather();
+      multiply_step<Math, Tile>(sums, feed);
+      feed.advance();
     }
-    feed.advance();
+    feed.finish_fetch();
   }
 }
 

@@ -54,6 +54,44 @@ struct SlotEntry {
   GPUCONV_DEVICE const char* address() const { return reinterpret_cast<const char*>(bits & ((1ll << 56) - 1)); }
 };
 
+// A run of one slot's channels, to be loaded element by element.
+struct GatherItem {
+  const char* source;
+  int stride, channels;  // The channels that exist; the others are zeros.
+  int place;             // Of the first chunk in shared memory; negative for no item.
+};
+
+// kChunks chunks on their way through registers. Other work may go between `load` and `store`.
+template <class T, int kChunks>
+struct Gather {
+  static constexpr int kElements = kPerChunk<T>, kChannels = kChunks * kElements;
+  unsigned values[kChannels];  // A register each: packing two would wait for both loads.
+  int place = -1;
+
+  GPUCONV_DEVICE void load(GatherItem item) {
+    place = item.place;
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i, item.source = step_bytes(item.source, 1, item.stride)) {
+      values[i] = load_register<sizeof(T)>(item.source, i < item.channels);
+    }
+  }
+
+  GPUCONV_DEVICE void store() {
+    if (place < 0) return;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      Chunk words;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const unsigned* first = values + (4 * chunk + i) * kElements / 4;
+        words[i] = sizeof(T) == 2 ? __byte_perm(first[0], first[1], 0x5410) : first[0];
+      }
+      store_shared(dynamic_shared() + (place ^ 16 * chunk), words);
+    }
+    place = -1;
+  }
+};
+
 // kThreads threads, of which this is `thread`, load `slots` slots of kBlocks rows each.
 template <class T, int kThreads, int kBlocks = 1>
 struct PatchLoader {
@@ -107,39 +145,41 @@ struct PatchLoader {
     });
   }
 
-  // The same for any strides, finished on return. Lanes take adjacent slots, which are adjacent in an NCHW source, and
-  // each keeps kChunks chunks of loads in flight.
-  template <int kChunks>
-  GPUCONV_DEVICE void gather(char* rows, int block_bytes, const SlotEntry* table, int group, int channel) const {
-    constexpr int kElements = kPerChunk<T>, kBatch = kChunks * kElements;
-    const int whole_warps = ceil_div<unsigned>(slots, kWarpSize) * kWarpSize;
+  // For any other strides, the patch is cut into items of kChannels channels. Lanes take adjacent items, which are
+  // adjacent slots, and so adjacent in an NCHW source.
+  GPUCONV_DEVICE int whole_warps() const { return ceil_div<unsigned>(slots, kWarpSize) * kWarpSize; }
+
+  template <int kChannels>
+  GPUCONV_DEVICE int items() const {
+    return whole_warps() * (kBlocks * kPerRow<T> / kChannels);
+  }
+
+  template <int kChannels>
+  GPUCONV_DEVICE GatherItem item(int slot, char* rows, int block_bytes, const SlotEntry* table, int group,
+                                 int channel) const {
+    unsigned first = 0;
+#pragma unroll
+    for (int part = kChannels; part < kBlocks * kPerRow<T>; part += kChannels) {
+      if (slot >= whole_warps()) slot -= whole_warps(), first = part;
+    }
+    const auto entry = load_shared<SlotEntry>(table + slot, slot < slots);
     const int stride = p.source.c * sizeof(T);  // The planner keeps it within 32 bits.
-    for (int slot = thread, first = 0;; slot += kThreads) {
-      for (; slot >= whole_warps; slot -= whole_warps) first += kBatch;
-      if (first >= kBlocks * kPerRow<T>) return;
-      const auto entry = load_shared<SlotEntry>(table + slot, slot < slots);
-      const char* source = step_bytes(entry.address(), group * p.channels + channel + first, stride);
-      char* row = rows + unsigned(first) / kPerRow<T> * block_bytes + slot * kRowBytes;
-      const int place = unsigned(first) % kPerRow<T> * sizeof(T) ^ entry.key_bytes();
-      const int remaining = entry.valid() ? p.channels - channel - first : 0;
-      Pack<T, kElements> values[kChunks];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const bool whole_chunk = (i / kElements + 1) * kElements <= remaining;
-        values[i / kElements][i % kElements] = load_global<T>(step_bytes(source, i, stride), whole_chunk);
-      }
-      if (slot < slots) {
-#pragma unroll
-        for (int chunk = 0; chunk < kChunks; ++chunk) store_shared(row + (place ^ 16 * chunk), values[chunk]);
-      }
-      // A ragged last chunk comes apart, so that the loads above share their predicates.
-      if (p.channels % unsigned(kElements) && within(p.channels - channel - first, kBatch)) {
-        const int whole = (p.channels - channel - first) & -kElements;
-#pragma unroll
-        for (int i = 0; i < kElements; ++i)
-          values[0][i] = load_global<T>(step_bytes(source, whole + i, stride), whole + i < remaining);
-        store_shared(row + (place ^ whole * int(sizeof(T))), values[0], slot < slots);
-      }
+    const int row = int(rows - dynamic_shared()) + first / kPerRow<T> * block_bytes + slot * kRowBytes;
+    channel += first;
+    return {step_bytes(entry.address(), group * p.channels + channel, stride), stride,
+            entry.valid() ? p.channels - channel : 0,
+            slot < slots ? row + (int(first % kPerRow<T> * sizeof(T)) ^ entry.key_bytes()) : -1};
+  }
+
+  // Loads the whole patch, with kChunks chunks in flight for each thread.
+  template <int kChunks>
+  GPUCONV_DEVICE void gather(char* rows, const SlotEntry* table, int group, int channel) const {
+    constexpr int kChannels = Gather<T, kChunks>::kChannels;
+#pragma unroll 1
+    for (int index = thread; index < items<kChannels>(); index += kThreads) {
+      Gather<T, kChunks> gather;
+      gather.load(item<kChannels>(index, rows, 0, table, group, channel));
+      gather.store();
     }
   }
 };

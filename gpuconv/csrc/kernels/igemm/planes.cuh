@@ -20,11 +20,10 @@ GPUCONV_DEVICE void copy_planes(char* rows, const PixelGrid& grid, const PatchPa
     const int stride = p.source.c * sizeof(T);  // The planner keeps it within 32 bits.
     char* block = rows + byte / kRowBytes * kChannels * kRowBytes;
 #pragma unroll 8
-    for (int pass = 0; pass < kChannels / kPass; ++pass) {
+    for (int pass = 0; pass < kChannels / kPass; ++pass, source = step_bytes(source, kPass, stride)) {
       const int channel = first + pass * kPass;
       const int row = kDown && sizeof(T) == 4 ? row_of_float_term(channel) : channel;
-      copy_async<kBytes>(block + swizzled(row, byte % kRowBytes), step_bytes(source, pass * kPass, stride),
-                         channel < remaining ? kBytes : 0);
+      copy_async<kBytes>(block + swizzled(row, byte % kRowBytes), source, channel < remaining ? kBytes : 0);
     }
   });
 }

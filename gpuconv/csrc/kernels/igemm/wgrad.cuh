@@ -12,8 +12,11 @@ namespace gpuconv {
 
 template <class T, class Tile, Source kSource, bool kHalo>
 struct WgradFeed {
-  static constexpr bool kGathers = kSource == Source::gathered, kUnrolls = !kHalo;
+  // The block with a halo has an SM to itself, so no other fills its waits: it gathers ahead, between its slices.
+  static constexpr bool kInterleaves = kSource == Source::gathered && kHalo;
+  static constexpr bool kGathers = kSource == Source::gathered && !kHalo, kUnrolls = !kHalo;
   static constexpr int kTaps = kHalo ? Tile::kFragmentsM : 1, kChannels = Tile::kM / kTaps, kPixels = kPerRow<T>;
+  static constexpr int kRun = Gather<T, 4>::kChannels;
   // The warps that have the same filters share out their bias gradient.
   static constexpr int kBiasFragments = (Tile::kFragmentsN + Tile::kWarpsM - 1) / Tile::kWarpsM;
 
@@ -24,6 +27,8 @@ struct WgradFeed {
   BiasSums<T, kBiasFragments> bias;
   int tile;  // The next to load.
   int ahead_stage = 0, stage = 0;
+  Gather<T, 4> batch;
+  int item = 0, items = 0, batch_stage = 0;
 
   GPUCONV_DEVICE WgradFeed(const IgemmWgradParams& p, const WgradWork& work)
       : p(p), work(work), loader{p, work}, halo(p, work, 0, warp_channel()), tile(work.first_tile) {
@@ -46,6 +51,9 @@ struct WgradFeed {
                                                                 tile * kPixels, work.group, work.first_channel);
     } else if constexpr (kSource == Source::copied) {
       loader.copy(tile, ahead_stage);
+    } else {
+      loader.write_pixel_slots(tile, ahead_stage);
+      item = threadIdx.x, items = loader.template items<kRun>(tile), batch_stage = ahead_stage;
     }
     ++tile;
     ahead_stage = next_in_ring(ahead_stage, kStages);
@@ -54,6 +62,25 @@ struct WgradFeed {
   GPUCONV_DEVICE void gather() {
     loader.template gather<kGatherChunks<T, Tile>>(tile++, 0);
     __syncthreads();  // Both operands are whole.
+  }
+
+  GPUCONV_DEVICE void next_batch() {
+    batch.store();
+    if (item < items) batch.load(loader.template item<kRun>(item, tile - 1, batch_stage));
+    item += Tile::kThreads;
+  }
+
+  // Two slices take about as long as a load.
+  GPUCONV_DEVICE void before_slice(int slice) {
+    if (kInterleaves && slice % 2 == 0) next_batch();
+  }
+
+  GPUCONV_DEVICE void finish_fetch() {
+    if constexpr (kInterleaves) {
+#pragma unroll 1
+      while (item < items) next_batch();
+      batch.store();
+    }
   }
 
   GPUCONV_DEVICE int slices() const { return loader.pixels() / unsigned(kPixels / kSlices); }

@@ -84,12 +84,32 @@ struct WgradLoader {
     write_pixel_slots(tile, stage);
   }
 
+  // The items of both operands make one list, which fills whole rounds of the threads better than two would.
+  template <int kRun>
+  GPUCONV_DEVICE int items(int tile) const {
+    return gradient().template items<kRun>() + input(tile).template items<kRun>();
+  }
+
+  template <int kRun>
+  GPUCONV_DEVICE GatherItem item(int index, int tile, int stage) const {
+    const int first_input = gradient().template items<kRun>();
+    if (index < first_input) {
+      return gradient().template item<kRun>(index, gradient_rows(stage), block_bytes(), gradient_table(tile),
+                                            work.group, work.first_filter);
+    }
+    return input(tile).template item<kRun>(index - first_input, input_rows(stage), block_bytes(), input_table(tile),
+                                           work.group, work.first_channel);
+  }
+
   template <int kChunks>
   GPUCONV_DEVICE void gather(int tile, int stage) const {
-    gradient().template gather<kChunks>(gradient_rows(stage), block_bytes(), gradient_table(tile), work.group,
-                                        work.first_filter);
-    input(tile).template gather<kChunks>(input_rows(stage), block_bytes(), input_table(tile), work.group,
-                                         work.first_channel);
+    constexpr int kRun = Gather<T, kChunks>::kChannels;
+#pragma unroll 1
+    for (int index = threadIdx.x; index < items<kRun>(tile); index += kThreads) {
+      Gather<T, kChunks> gather;
+      gather.load(item<kRun>(index, tile, stage));
+      gather.store();
+    }
     write_pixel_slots(tile, stage);
   }
 

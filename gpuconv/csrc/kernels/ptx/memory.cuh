@@ -22,6 +22,20 @@ GPUCONV_DEVICE unsigned shared_address(const void* pointer) {
 
 #define GPUCONV_LOAD_IF(predicate, load) "{ .reg .pred p; setp.ne.b32 p, " predicate ", 0; @p ld.global.nc." load "; }"
 
+// `load_global` of up to 4 bytes, zero-extended. No instruction touches the register until its value is used.
+template <int kBytes>
+GPUCONV_DEVICE unsigned load_register(const void* source, bool active = true) {
+  unsigned word = 0;
+  if constexpr (kBytes == 4) {
+    asm volatile(GPUCONV_LOAD_IF("%2", "u32 %0, [%1]") : "+r"(word) : "l"(source), "r"(int(active)));
+  } else if constexpr (kBytes == 2) {
+    asm volatile(GPUCONV_LOAD_IF("%2", "u16 %0, [%1]") : "+r"(word) : "l"(source), "r"(int(active)));
+  } else {
+    asm volatile(GPUCONV_LOAD_IF("%2", "u8 %0, [%1]") : "+r"(word) : "l"(source), "r"(int(active)));
+  }
+  return word;
+}
+
 // From global memory that this launch does not write. Gives zeros, and reads nothing, where `active` is false.
 // An `if` would let the compiler move each address's arithmetic behind its own branch, and repeat it there.
 template <class V>
@@ -35,23 +49,16 @@ GPUCONV_DEVICE V load_global(const void* source, bool active = true) {
     asm volatile(GPUCONV_LOAD_IF("%3", "v2.u32 {%0, %1}, [%2]")
                  : "+r"(word.x), "+r"(word.y)
                  : "l"(source), "r"(int(active)));
-  } else if constexpr (sizeof(V) == 4) {
-    asm volatile(GPUCONV_LOAD_IF("%2", "u32 %0, [%1]") : "+r"(word) : "l"(source), "r"(int(active)));
   } else {
-    unsigned wide = 0;
-    if constexpr (sizeof(V) == 2) {
-      asm volatile(GPUCONV_LOAD_IF("%2", "u16 %0, [%1]") : "+r"(wide) : "l"(source), "r"(int(active)));
-    } else {
-      asm volatile(GPUCONV_LOAD_IF("%2", "u8 %0, [%1]") : "+r"(wide) : "l"(source), "r"(int(active)));
-    }
-    word = wide;
+    word = load_register<sizeof(V)>(source, active);
   }
   return bit_cast<V>(word);
 }
 
 #undef GPUCONV_LOAD_IF
 
-// `pointer` + index * stride bytes, in one instruction. The compiler would widen both factors first.
+// `pointer` + index * stride bytes. Being opaque, it keeps the compiler from re-deriving each address of a series from
+// the tensor's base in 64-bit arithmetic.
 template <class T>
 GPUCONV_DEVICE T* step_bytes(T* pointer, int index, int stride) {
   T* result;

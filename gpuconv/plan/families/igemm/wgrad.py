@@ -38,10 +38,6 @@ for _tile, _precisions, _sources in _ROWS:
             )  # fmt: skip
 
 
-def _buffers(gemm: WgradGemm) -> int:
-    return 1 if gemm.input.source == "gathered" else STAGES
-
-
 def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
     gemm = WgradGemm.of(problem)
     if gemm is None:
@@ -51,20 +47,22 @@ def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
         block, slice_cycles = _block(tile), tile.slice_cycles(gemm.precision, device)
         if block.taps > 1 and gemm.rows.group_taps * gemm.columns.group_taps == 1:
             continue
+        waits_for_loads = gemm.input.source == "gathered" and block.taps == 1
+        buffers = 1 if waits_for_loads else STAGES
         # With a halo a step's depth is a run-time value: the deepest that fits shared memory.
         for slices in (8, 4) if block.taps > 1 else (4,):
             pixels = slices * slice_pixels
             tiling = gemm.tiling(pixels, block, slices * slice_cycles)
             if block.taps > 1:
                 pixels = round_up(tiling.tile_rows * tiling.tile_columns, slice_pixels)
-            shared_bytes = gemm.stages(tiling, block, pixels, _buffers(gemm)).total
+            shared_bytes = gemm.stages(tiling, block, pixels, buffers).total
             if shared_bytes > device.shared_per_block:
                 continue
             multiplying, loading = pixels // slice_pixels * slice_cycles, gemm.load_cycles(tiling, block)
             busy = overlapped(multiplying, loading)
-            waiting = 2 * MEMORY_LATENCY if gemm.input.source == "gathered" else max(250, MEMORY_LATENCY / 2 - busy)
+            waiting = 2 * MEMORY_LATENCY if waits_for_loads else max(250, MEMORY_LATENCY / 2 - busy)
             seconds, splits = gemm.best_split(tiling, block, device, tile.resident(device, shared_bytes), busy, waiting)
-            build = partial(gemm.plan, variant, tiling, block, pixels, _buffers(gemm), splits)
+            build = partial(gemm.plan, variant, tiling, block, pixels, buffers, splits)
             yield Candidate(variant, seconds, build)
             break
 

@@ -17,6 +17,13 @@ V load_global(const void* source, bool active = true, emulator::Site site = {}) 
   return value;
 }
 
+template <int kBytes>
+unsigned load_register(const void* source, bool active = true, emulator::Site site = {}) {
+  unsigned word = 0;
+  emulator::load(emulator::Space::global, &word, source, kBytes, active, site);
+  return word;
+}
+
 template <class T>
 T* step_bytes(T* pointer, int index, int stride) {
   return reinterpret_cast<T*>(reinterpret_cast<int64>(pointer) + int64(index) * stride);
