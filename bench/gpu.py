@@ -29,6 +29,8 @@ DEFAULT_STAGES = ("build", "tests", "check", "cupy", "sanitize", "bench")
 STAGES = (*DEFAULT_STAGES, "models")
 GPUCONV = (sys.executable, "-m", "gpuconv")
 _TIMING_SHARE = 0.35  # of the whole limit, kept for the stages that time
+_HANG_SECONDS = 30  # for one small case
+_CHECK_MARGIN = 20  # seconds for a check to start, and to end in order so that the sanitizer gives its summary
 _BENCH_MARGIN = 20  # seconds for a benchmark to start, end its last case and draw its charts
 _SLACK = 15  # seconds of the limit that are left for starting and for the summary
 # Each is a sample, as large as its share of the time allows. Compiling is most of a case's time, so only one does.
@@ -48,6 +50,8 @@ class Run:
         # A rehearsal's emulator and compilers may have two cores, not sixteen.
         self.limit = 60 * (options.minutes or (120 if self.rehearsal else 8)) - _SLACK
         self.end = time.monotonic() + self.limit
+        self.timed = [*(_BENCHMARKS if "bench" in self.stages else ()), *(["models"] * ("models" in self.stages))]
+        self.checking_end = self.end - (_TIMING_SHARE * self.limit if self.timed else 0)
         self.refusal = "cannot time" if self.rehearsal else None
         self.environment = {"CUDA_VISIBLE_DEVICES": ""} if self.rehearsal else {"GPUCONV_REQUIRE_GPU": "1"}
         self.outcomes: list[Outcome] = []
@@ -59,8 +63,9 @@ class Run:
         return self.folder / f"{tool}.findings.log"
 
     def _check(self, name: str, *more: str) -> list[str]:
-        where = ["--emulate"] if self.rehearsal else ["--require-gpu", "--timeout", "40"]
-        return [*GPUCONV, "check", *where, *self.only, "--json", str(self._results(name)), *more]
+        where = ["--emulate"] if self.rehearsal else ["--require-gpu", "--timeout", str(_HANG_SECONDS)]
+        limit = ["--time-limit", str(max(int(self.checking_end - time.monotonic()) - _CHECK_MARGIN, 1))]
+        return [*GPUCONV, "check", *where, *limit, *self.only, "--json", str(self._results(name)), *more]
 
     def _sanitize(self, tool: str) -> Step:
         try:
@@ -128,10 +133,10 @@ class Run:
             for name in ("check", *sanitizer.TOOLS):  # They spoke of another binary.
                 self._results(name).unlink(missing_ok=True)
             self._execute([Step("build", [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"])], self.end)
-        timed = [*(_BENCHMARKS if "bench" in self.stages else ()), *(["models"] if "models" in self.stages else ())]
-        self._execute(self.checking_steps(), self.end - _TIMING_SHARE * self.limit * bool(timed))
-        for index, name in enumerate(timed):
-            self._execute([self.timing_step(name, (self.end - time.monotonic()) / (len(timed) - index))], self.end)
+        self._execute(self.checking_steps(), self.checking_end)
+        for index, name in enumerate(self.timed):
+            share = (self.end - time.monotonic()) / (len(self.timed) - index)
+            self._execute([self.timing_step(name, share)], self.end)
 
     def print_summary(self) -> None:
         print()

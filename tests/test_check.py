@@ -79,6 +79,12 @@ def test_a_variant_with_no_case_fails_the_check(monkeypatch, capsys, tmp_path):
     assert "no layer launches general_fprop_float16" in printed and "1 passed" in printed
 
 
+def test_cases_left_at_the_time_limit_fail_the_check(monkeypatch, capsys):
+    monkeypatch.setattr(cli, "Checker", lambda *settings: replace(Checker(*settings), deadline=0))
+    assert main([*ONE_CASE, "--emulate", "--variant", "general*", "--time-limit", "1"]) == 1
+    assert "0 of 1 cases passed. Kernel variants: 1 out of time." in capsys.readouterr().out
+
+
 def test_a_trial_fails_if_another_kernel_ran():
     trial = coverage.Trial(case_of(), H100, "general_fprop_float16", kernels=("combine_float16",))
     assert "was to launch combine_float16" in Checker("cpu")(trial)["failures"][0]

@@ -2,7 +2,9 @@
 
 import argparse
 import fnmatch
+import math
 import os
+import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -42,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-cudnn", action="store_true", help="compare with float64 only")
     add("--jobs", type=choosing.natural, metavar="N", help="worker processes; 0 runs everything in this one")
     add("--timeout", type=positive, metavar="SECONDS", help="per case (default: 120, or 600 on the emulator)")
+    add("--time-limit", type=positive, metavar="SECONDS", help="start no case after this long, and fail if any is left")
     add("--json", type=Path, metavar="FILE", help="write every result here")
 
 
@@ -82,12 +85,11 @@ def _elsewhere(cases: list[Case], card: Device | None, backend: str) -> set[str]
     return coverage.launched(coverage.every_variant(cases, others, 1))
 
 
-def _statuses(rows: Sequence[Row], required: Sequence[str], elsewhere: set[str]) -> dict[str, str]:
-    statuses = {name: "not applicable" if name in elsewhere else "no case" for name in required}
-    for failed in (False, True):
-        kernels = (kernel for row in rows if bool(row["failures"]) == failed for kernel in row["kernels"])
-        statuses |= dict.fromkeys(kernels, "failed" if failed else "passed")
-    return statuses
+def _statuses(rows: Sequence[Row], left: Sequence[Trial], absent: dict[str, str]) -> dict[str, str]:
+    failed = [kernel for row in rows if row["failures"] for kernel in row["kernels"]]
+    passed = dict.fromkeys((kernel for row in rows for kernel in row["kernels"]), "passed")
+    unfinished = {kernel: "out of time" for trial in left for kernel in trial.kernels if kernel == trial.variant or kernel not in passed}
+    return absent | passed | unfinished | dict.fromkeys(failed, "failed")
 
 
 def _reported(trial: Trial, outcome: Row | Crash) -> Row:
@@ -118,7 +120,7 @@ def _print_errors(rows: Sequence[Row]) -> None:
     print_table("Largest errors against float64, as a share of the largest value", columns, table)
 
 
-def _print_conclusion(rows: Sequence[Row], statuses: dict[str, str]) -> None:
+def _print_conclusion(rows: Sequence[Row], total: int, statuses: dict[str, str]) -> None:
     peers = Counter(row.get("peer") for row in rows)
     if not peers["cuDNN"]:
         print("cuDNN was not compared.")
@@ -127,36 +129,46 @@ def _print_conclusion(rows: Sequence[Row], statuses: dict[str, str]) -> None:
     if missing := [name for name, status in statuses.items() if status == "no case"]:
         print(f"FAILED: no layer launches {', '.join(missing)}; add one to {coverage.SMALL_LAYERS}")
     variants = ", ".join(f"{count} {status}" for status, count in Counter(statuses.values()).most_common())
-    print(f"{sum(not row['failures'] for row in rows)} of {len(rows)} cases passed. Kernel variants: {variants}.")
+    print(f"{sum(not row['failures'] for row in rows)} of {total} cases passed. Kernel variants: {variants}.")
 
 
-def main(options: argparse.Namespace) -> int:
-    device, wanted = _device(options), _wanted_variants(options.variant)
+def _select(options: argparse.Namespace, card: Device | None) -> tuple[list[Trial], dict[str, str]]:
+    """The trials, and the status of each variant that should have had one but has none."""
+    wanted = _wanted_variants(options.variant)
     if options.variant and options.first_choice:
         raise ValueError("--variant and --first-choice both pick the kernel; give one of them")
     cases = choosing.chosen_cases(options, None if choosing.names_layers(options) else coverage.SMALL_LAYERS)
-    binder(options.backend)  # A missing CuPy is one error, not one per case.
-    card = info.card(options.backend) if device == "cuda" else None
     trials = _trials(options, [case for case in cases if has_function(case, options.backend)], card)
     if options.variant:
         trials = [trial for trial in trials if set(wanted).intersection(trial.kernels)]
-    required = wanted if _covers_table(options) else []
-    if not trials and not required:
+    missing = sorted(set(wanted) - coverage.launched(trials)) if _covers_table(options) else []
+    if not trials and not missing:
         raise ValueError("none of those variants takes any of those layers; widen --variant, or name other layers")
-    elsewhere = set() if coverage.launched(trials).issuperset(required) else _elsewhere(cases, card, options.backend)
+    elsewhere = _elsewhere(cases, card, options.backend) if missing else set()
+    # Unproven variants are the likeliest to hang, and must not use up the others' time.
+    trials.sort(key=lambda trial: trial.variant in coverage.UNPROVEN)
+    return trials, {name: "not applicable" if name in elsewhere else "no case" for name in missing}
 
+
+def main(options: argparse.Namespace) -> int:
+    device, deadline = _device(options), time.monotonic() + (options.time_limit or math.inf)
+    binder(options.backend)  # A missing CuPy is one error, not one per case.
+    card = info.card(options.backend) if device == "cuda" else None
+    trials, absent = _select(options, card)
     results = ResultFile(options.json, "check", environment=info.environment(), device=device, backend=options.backend)
-    where = torch.cuda.get_device_name() if card else "the emulator"
-    print(f"Checking {len(trials)} cases on {where}.", flush=True)
-    checker = Checker(device, options.backend, options.mode, not options.no_cudnn)
-    # Large layers would not fit a card several at a time.
-    alone = card and choosing.names_layers(options)
+    print(f"Checking {len(trials)} cases on {torch.cuda.get_device_name() if card else 'the emulator'}.", flush=True)
+    checker = Checker(device, options.backend, options.mode, not options.no_cudnn, deadline)
+    alone = card and choosing.names_layers(options)  # Several large layers might not fit the card at once.
     jobs = min(1 if alone else 4, os.cpu_count() or 1, len(trials)) if options.jobs is None else options.jobs
+    left = []
     with closing(run_isolated(checker, trials, jobs, options.timeout or _TIMEOUT[device])) as outcomes:
         for outcome, trial in zip(with_progress(outcomes, len(trials), "Checking"), trials, strict=True):
-            results.add(_reported(trial, outcome))
-    statuses = _statuses(results.rows, required, elsewhere)
-    results.save(complete=True, variants=statuses)
+            if outcome is None:
+                left.append(trial)
+            else:
+                results.add(_reported(trial, outcome))
+    statuses = _statuses(results.rows, left, absent)
+    results.save(complete=not left, variants=statuses)
     _print_errors(results.rows)
-    _print_conclusion(results.rows, statuses)
-    return int(any(row["failures"] for row in results.rows) or "no case" in statuses.values())
+    _print_conclusion(results.rows, len(trials), statuses)
+    return int(bool(left) or any(row["failures"] for row in results.rows) or "no case" in statuses.values())

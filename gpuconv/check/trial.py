@@ -1,5 +1,7 @@
 """Running one trial, on the GPU or on the emulator."""
 
+import math
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -41,8 +43,12 @@ class Checker:
     backend: str = "torch"
     modes: Sequence[str] = MODES
     with_cudnn: bool = True
+    deadline: float = math.inf  # on the monotonic clock, which processes share
 
-    def __call__(self, trial: Trial) -> dict[str, Any]:
+    def __call__(self, trial: Trial) -> dict[str, Any] | None:
+        """None once the deadline has passed."""
+        if time.monotonic() > self.deadline:
+            return None
         kernels: dict[str, None] = {}
 
         def stage(setup: bool) -> ExitStack:
