@@ -31,9 +31,9 @@ def python(name, code):
 def test_every_command_is_one_that_gpuconv_takes(monkeypatch, tmp_path, rehearse):
     run = gpu.Run(gpu.parse([*rehearse, "--output", str(tmp_path), "--variant", FIRST]))
     monkeypatch.setattr(run, "unproven", lambda: {SECOND: {"check": "passed"}})
-    timing = [run.timing_step(name, 60) for name in gpu._BENCHMARKS]
+    timing = [run.timing_step(name, 60) for name in (*gpu._BENCHMARKS, "models")]
     ours = [step.command for step in (*run.checking_steps(), *timing) if "gpuconv" in step.command]
-    assert len(ours) == 8
+    assert len(ours) == 9
     for command in ours:
         name, *arguments = command[command.index("gpuconv") + 1 :]
         parser = argparse.ArgumentParser(allow_abbrev=False)

@@ -88,7 +88,12 @@ def _elsewhere(cases: list[Case], card: Device | None, backend: str) -> set[str]
 def _statuses(rows: Sequence[Row], left: Sequence[Trial], absent: dict[str, str]) -> dict[str, str]:
     failed = [kernel for row in rows if row["failures"] for kernel in row["kernels"]]
     passed = dict.fromkeys((kernel for row in rows for kernel in row["kernels"]), "passed")
-    unfinished = {kernel: "out of time" for trial in left for kernel in trial.kernels if kernel == trial.variant or kernel not in passed}
+    unfinished = {
+        kernel: "out of time"
+        for trial in left
+        for kernel in trial.kernels
+        if kernel == trial.variant or kernel not in passed
+    }
     return absent | passed | unfinished | dict.fromkeys(failed, "failed")
 
 
