@@ -4,7 +4,7 @@ Inputs are small integers, with plenty of ties. A maximum, its index and its gra
 off by one rounding to the dtype and a few float32 roundings of its sum of absolute terms.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +38,11 @@ class Pool:
     dilation: int | tuple = 1
     ceil_mode: bool = False
     output: int | tuple = 1
-    average: tuple = field(default=(True, None))  # count_include_pad, divisor_override
+    average: tuple = (True, None)  # count_include_pad, divisor_override
+
+    def __str__(self):
+        options = (self.output,) if self.kernel is None else (self.kernel, self.stride, self.padding)
+        return "-".join(map(str, (self.input, *options))).replace(" ", "")
 
     @property
     def window(self):
@@ -73,6 +77,7 @@ def check_pool(case, kind, device, dtype, layout, only=(), fill="ties", backward
         return arrange(tensor.detach().to(device, dtype), layout)
 
     if kind == "avg":
+        case = replace(case, dilation=1)
         y, absolute = (case.apply(F, "avg", values) for values in (x, x.detach().abs()))
     else:
         y, indices = case.apply(F, "max", x, return_indices=True)

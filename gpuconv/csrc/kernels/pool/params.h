@@ -67,10 +67,11 @@ struct PoolTiling {
   PoolCut layers, rows, columns, depth;
 };
 
-// Splits a work item's number into layer, row, column and depth, the last fastest.
+// Splits a work item's number into layer, row, column and depth, the last fastest. Layers are taken `layer_step` at a
+// time, modulo their number, so that those which share a warp can lie on different banks.
 struct PoolItems {
-  int count;
-  Divisor rows, columns, depth;
+  int count, layer_step;
+  Divisor layers, rows, columns, depth;
 };
 
 // The source is x in the forward pass and y's gradient in the backward pass; the target is the other.

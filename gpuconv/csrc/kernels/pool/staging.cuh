@@ -38,11 +38,13 @@ struct Item {
 // Items past the tile's layers or depth are left out.
 template <int kThreads, class Work>
 GPUCONV_DEVICE void for_each_item(const PoolItems& items, const Box& tile, int vector, Work work) {
+  // Blocks differ in which warps the items run out on, or the same scheduler of an SM would always idle.
 #pragma unroll 1
-  for (int item = threadIdx.x; item < items.count; item += kThreads) {
+  for (int item = (threadIdx.x + blockIdx.x * kWarpSize) % kThreads; item < items.count; item += kThreads) {
     const auto [pixel, depth] = divide(item, items.depth);
     const auto [line, column] = divide(pixel, items.columns);
-    const auto [layer, row] = divide(line, items.rows);
+    const auto [turn, row] = divide(line, items.rows);
+    const int layer = divide(turn * items.layer_step, items.layers).remainder;
     if (layer < tile.layers.size() && depth * vector < tile.depth.size()) work(Item{layer, row, column, depth});
   }
 }

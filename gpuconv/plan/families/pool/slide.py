@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice, product
+from math import gcd, prod
+from statistics import fmean
 from typing import Any, NamedTuple
 
-from gpuconv.plan.cost import ceil_div
+from gpuconv.plan.cost import ceil_div, round_up
 from gpuconv.plan.device import Device
 from gpuconv.plan.epilogue import TUNED_DTYPES
 from gpuconv.plan.families.pool import tiles, windows
@@ -16,6 +18,7 @@ from gpuconv.shapes.pool import Axis, PoolProblem
 
 THREADS = 128
 _TILE_BYTES = 37 * 1024  # six blocks share an H100's SM
+_SET_UP_STEPS = 10  # what staging a tile costs a block, whatever its size
 _PASSES = {
     "max": "SlideForward<{}, pool::Maximum>",
     "argmax": "SlideForward<{}, pool::LocatedMaximum>",
@@ -102,6 +105,14 @@ def _direct_candidates(problem: PoolProblem, device: Device) -> Iterator[Candida
     yield Candidate(variant, windows.seconds(problem, device, 3 * problem.x.numel), build)
 
 
+class _Walk(NamedTuple):
+    """How a block's threads share a tile."""
+
+    tile: Box
+    strip: int  # steps that a thread takes down
+    layer_step: int = 1
+
+
 class _Staged(NamedTuple):
     """A problem for the staged kernel, whose tiles are counted in steps."""
 
@@ -142,46 +153,59 @@ class _Staged(NamedTuple):
     def items(self, tile: Box, strip: int) -> Box:
         return tile._replace(rows=ceil_div(tile.rows, strip), columns=ceil_div(tile.columns, self.width))
 
-    def _conflicts(self, tile: Box, strip: int, x: dict[str, Any]) -> int:
-        """The most words on one bank when the first warp reaches into its strips of x."""
-        stride = self.axes[0].stride
-        pitches = x["layer_pitch"], x["row_pitch"] * strip * stride, x["column_pitch"] * self.width * stride
-        offsets = (
-            range(0, min(count, 32) * pitch, pitch)
-            for count, pitch in zip(self.items(tile, strip), (*pitches, self.problem.x.itemsize), strict=True)
-        )
-        words = {sum(lane) // 4 for lane in islice(product(*offsets), 32)}
-        return max(Counter(word % 32 for word in words).values())
+    def _walks(self, tile: Box) -> Iterator[_Walk]:
+        """Ways to share a tile, or slightly fewer layers, among the threads."""
+        lines = ceil_div(tile.columns, self.width) * tile.depth  # per layer
+        strips = max(THREADS // (lines * tile.layers), 1)
+        shortest = ceil_div(tile.rows, strips)
+        for strip in {ceil_div(shortest, 2), shortest, min(shortest + 1, tile.rows)}:
+            yield _Walk(tile, strip)
+        # Strips left over would cost the block another turn, and idle threads the same instructions as busy ones.
+        if layers := lines * tile.layers // THREADS * THREADS // lines:
+            yield _Walk(tile._replace(layers=layers), tile.rows)
+        elif layers := THREADS // (lines * (strips + 1)):
+            yield _Walk(tile._replace(layers=layers), ceil_div(tile.rows, strips + 1))
 
-    def strip(self, tile: Box, x: dict[str, Any]) -> int:
-        """Long strips repeat less set-up and overlap; short ones keep more warps busy. Some collide on banks."""
+    def _conflicts(self, walk: _Walk, x: dict[str, Any]) -> float:
+        """The most words on one bank when a warp reaches into its strips of the stage `x`, averaged over warps."""
+        stride, counts = self.axes[0].stride, self.items(walk.tile, walk.strip)
+        layers = [turn * walk.layer_step % counts.layers * x["layer_pitch"] for turn in range(min(counts.layers, 64))]
+        pitches = x["row_pitch"] * walk.strip * stride, x["column_pitch"] * self.width * stride, x["element"]
+        inner = (range(0, min(count, THREADS) * pitch, pitch) for count, pitch in zip(counts[1:], pitches, strict=True))
+        words = [sum(lane) // 4 for lane in islice(product(layers, *inner), THREADS)]
+        warps = [Counter(word % 32 for word in set(words[at : at + 32])) for at in range(0, len(words), 32)]
+        return fmean(max(banks.values()) for banks in warps)
+
+    def _cost(self, walk: _Walk, x: dict[str, Any]) -> float:
+        """Per layer, in steps of one warp. Up to two-way bank conflicts mostly hide behind other instructions."""
         overlap = self.axes[0].taps - self.axes[0].stride
-        batch = 2 if overlap == 2 else 1  # steps at a time
-        lines = tiles.items(self.items(tile, tile.rows))["count"]
-        most = max(THREADS // lines, 1)
+        steps = (round_up(walk.strip, 2) if overlap == 2 else walk.strip) + overlap / 2
+        conflicts = self._conflicts(walk, x)
+        each = 1.5 + steps * max(0.8 + conflicts / 10, conflicts / 2)
+        warps = ceil_div(prod(self.items(walk.tile, walk.strip)), 32)
+        turns = ceil_div(warps, THREADS // 32)
+        return (each * (warps + turns) + _SET_UP_STEPS) / walk.tile.layers
 
-        def cost(strip: int) -> float:
-            warps = ceil_div(lines * ceil_div(tile.rows, strip), 32)
-            each = 1.5 + (batch * ceil_div(strip, batch) + overlap / 2) * max(1, self._conflicts(tile, strip, x) / 2.5)
-            return each * (warps + 2 * ceil_div(warps, THREADS // 32))
-
-        shortest = ceil_div(tile.rows, most)
-        return min({ceil_div(shortest, 2), *range(shortest, min(shortest + 3, tile.rows) + 1)}, key=cost)
+    def _staggered(self, walk: _Walk, x: dict[str, Any]) -> _Walk:
+        """With the layer step that comes closest to starting each layer on the bank after the last one's."""
+        counts = self.items(walk.tile, walk.strip)
+        reach = counts.columns * self.width * self.axes[0].stride * x["column_pitch"]
+        steps = [step for step in range(1, min(counts.layers, 64) + 1) if gcd(step, counts.layers) == 1]
+        return walk._replace(layer_step=min(steps, key=lambda s: abs((s * x["layer_pitch"] - reach + 64) % 128 - 64)))
 
     def plan(self, variant: Variant, device: Device) -> Plan:
         tile = self.tiler.choose(device, _TILE_BYTES)
-        lines = ceil_div(tile.columns, self.width) * tile.depth  # per layer
-        if lines <= THREADS < lines * tile.layers:  # A few strips left over would cost the block another turn.
-            tile = tile._replace(layers=lines * tile.layers // THREADS * THREADS // lines)
-        stages, shared_bytes = tiles.pack_stages(self.stages(tile))
-        strip = self.strip(tile, stages["source" if self.problem.pass_ == "forward" else "target"])
-        staged = {"windows": windows.window_params(self.problem), "tiling": tiles.tiling(tile, self.totals)}
+        x = self.stages(tile)["source" if self.problem.pass_ == "forward" else "target"].params
+        walks = {option for walk in self._walks(tile) for option in (walk, self._staggered(walk, x))}
+        walk = min(sorted(walks), key=lambda walk: self._cost(walk, x))
+        stages, shared_bytes = tiles.pack_stages(self.stages(walk.tile))
+        staged = {"windows": windows.window_params(self.problem), "tiling": tiles.tiling(walk.tile, self.totals)}
         launch = variant.launch(
-            self.tensors["source"].outer * tiles.tile_count(tile, self.totals),
+            self.tensors["source"].outer * tiles.tile_count(walk.tile, self.totals),
             shared_bytes,
             staged={**staged, "index": None, **stages},
-            items=tiles.items(self.items(tile, strip)),
-            strip=strip,
+            items=tiles.items(self.items(walk.tile, walk.strip), walk.layer_step),
+            strip=walk.strip,
             strip_columns=self.width,
         )
         return Plan((launch,))

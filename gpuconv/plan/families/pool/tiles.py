@@ -131,9 +131,9 @@ def tile_count(tile: Box, totals: Box) -> int:
     return prod(ceil_div(total, size) for size, total in zip(tile, totals, strict=True))
 
 
-def items(box: Box) -> dict[str, int]:
+def items(box: Box, layer_step: int = 1) -> dict[str, int]:
     """The `PoolItems` struct."""
-    return {"count": prod(box), "rows": box.rows, "columns": box.columns, "depth": box.depth}
+    return {**box._asdict(), "count": prod(box), "layer_step": layer_step}
 
 
 def inputs_of(axis: Axis, windows: int) -> int:

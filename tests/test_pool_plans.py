@@ -1,0 +1,83 @@
+"""Full-size pooling plans, of which the emulator runs a few blocks."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gpuconv.backends.emulator import plans
+from gpuconv.layers.case import cases_of
+from gpuconv.layers.reader import read_layers
+from gpuconv.plan import planner
+from gpuconv.plan.device import H100, RTX_4090
+from gpuconv.shapes import pool as shapes
+from gpuconv.shapes.view import dense
+from tests.conv_cases import assert_exact, integers
+from tests.pool_cases import Pool
+
+CASES = cases_of((layer for layer in read_layers() if not layer.convolves), precisions=["float16"])
+
+
+def sector_efficiency(problem, plan):
+    """Of each warp's requests: the bytes used, over the bytes in the sectors touched."""
+    accesses = "global_load", "global_store", "copy_load"
+    counters = [counter for counter in plans.sample(problem, plan, H100, 2)[0] if counter.access in accesses]
+    return sum(counter.bytes for counter in counters) / (32 * sum(counter.units for counter in counters))
+
+
+@pytest.mark.parametrize("card", [H100, RTX_4090], ids=["H100", "RTX_4090"])
+def test_every_benchmark_layer_has_a_tuned_plan_that_needs_next_to_no_scratch(card):
+    for case in CASES:
+        problem = case.problem()
+        plan = planner.plan(problem, card)
+        assert all(launch.family.startswith("pool_") for launch in plan.launches), case
+        assert all(launch.shared_bytes <= card.shared_per_block for launch in plan.launches), case
+        assert sum(plan.scratch.values()) <= problem.x.nbytes / 16, case
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("pass_", ["fprop", "dgrad"])
+def test_every_benchmark_layer_uses_the_sectors_that_it_touches(layout, pass_):
+    problems = {case.problem(): case for case in CASES if (case.layout, case.pass_) == (layout, pass_)}
+    efficiencies = {str(case): sector_efficiency(p, planner.plan(p, H100)) for p, case in problems.items()}
+    assert {case: efficiency for case, efficiency in efficiencies.items() if efficiency < 0.9} == {}
+
+
+def sparse_tensor(view):
+    """Zeros, whose pages take no memory until they are written."""
+    memory = np.zeros(view.nbytes + 256, np.uint8)
+    memory = memory[-memory.ctypes.data % 256 :][: view.nbytes]
+    return torch.from_numpy(memory).view(getattr(torch, view.dtype)).as_strided(view.shape, view.strides)
+
+
+def run_last_blocks(problem, tensors, blocks):
+    (launch,) = (plan := planner.plan(problem, H100)).launches
+    assert launch.family != "general"
+    memory = plans.Memory(problem, plan, {role: tensor.data_ptr() for role, tensor in tensors.items()})
+    memory.launch(launch, H100, range(launch.blocks - blocks, launch.blocks))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("options", [{"kernel": 3, "stride": 2, "padding": 1}, {"kernel": 4}, {"output": 1}], ids=str)
+def test_offsets_pass_32_bits(channels_last, options):
+    case = Pool((2**20 + 3, 8, 16, 16), **options)
+    forward = shapes.max_forward(dense(case.input, "float16", channels_last), case.window, "compact")
+    tensors = {role: sparse_tensor(view) for role, view in {**forward.inputs, **forward.outputs}.items()}
+    x = integers(1, *case.input[1:]).requires_grad_()
+    y = case.apply(F, "max", x)
+    tensors["x"][-1:] = x.detach()
+    run_last_blocks(forward, tensors, 2)
+    assert_exact(tensors["y"][-1:], y.detach())
+    run_last_blocks(forward._replace(pass_="backward"), tensors, 2)
+    assert_exact(tensors["x"][-1:], torch.autograd.grad(y, x, y.detach())[0])
+
+
+def test_rows_pass_the_grids_limit_and_indices_pass_float32s():
+    case = Pool((1, 2, 17000001, 2), (3, 2), 1)
+    problem = shapes.max_forward(dense(case.input, "float32", True), case.window, "plane")
+    tensors = {role: sparse_tensor(view) for role, view in {**problem.inputs, **problem.outputs}.items()}
+    tensors["x"][:, :, -9:] = x = integers(1, 2, 9, 2)
+    run_last_blocks(problem, tensors, 2)
+    y, indices = case.apply(F, "max", x, return_indices=True)
+    assert_exact(tensors["y"][:, :, -7:], y)
+    assert_exact(tensors["index"][:, :, -7:], indices + 2 * (17000001 - 9))
