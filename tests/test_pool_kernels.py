@@ -67,6 +67,13 @@ def test_the_common_windows_have_kernels_of_their_own(device, dtype, layout, fam
 
 
 @pytest.mark.parametrize("dtype", TUNED_DTYPES)
+@pytest.mark.parametrize("case", [OTHER[0], Pool((1, 3, 9, 8), 5, 1, (0, 1)), Pool((2, 3, 1, 2), 5, 1, 2)], ids=str)
+def test_a_5x5_maximum_slides_in_registers(device, dtype, case):
+    launches = check_every_kind(case, device, dtype, "nchw", ["pool_staged", "pool_route"], ("none", "compact"))
+    assert families(launches) == {"pool_staged", "pool_route"}
+
+
+@pytest.mark.parametrize("dtype", TUNED_DTYPES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("case", OTHER, ids=str)
 def test_other_windows_go_one_axis_at_a_time(device, dtype, layout, case):

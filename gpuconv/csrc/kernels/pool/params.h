@@ -138,6 +138,7 @@ struct PoolChannelsParams {
   TensorRef x;
   Divisor groups, lanes;  // `groups` of `lanes` vectors cover the channels
   int slices, split_cells, lane_shift;
+  int flat_stride;  // bytes from cell to cell where the window is a whole plane that has one such distance, else 0
 };
 
 struct PoolFinishParams {

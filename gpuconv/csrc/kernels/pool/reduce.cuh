@@ -134,7 +134,8 @@ struct ChannelReduction {
   static constexpr int kPitch = kThreads + 2;  // of the candidates of one element of the vectors; avoids bank conflicts
 
   // Every `slices`-th cell from `first`. Positions count this thread's turns, which fit 16 bits.
-  template <class State>
+  // A flat window is a whole plane, with each row running on from the last.
+  template <class State, bool kFlat>
   static GPUCONV_DEVICE State reduce_slice(const PoolChannelsParams& p, const Window& window, int c, int first,
                                            int end) {
     const PoolWindows& windows = p.results.windows;
@@ -151,8 +152,10 @@ struct ChannelReduction {
         const int cell = first + (turn + i) * p.slices;
         const auto [r, s] = divide(cell, windows.index_width);
         const int h = window.rows.first + r, w = window.columns.first + s;
-        real[i] = cell < end && rows.holds(h) && columns.holds(w);
-        cells[i] = load_global<Pack<T, V>>(plane + (h * unsigned(p.x.h) + w * unsigned(p.x.w)), real[i]);
+        real[i] = cell < end && (kFlat || (rows.holds(h) && columns.holds(w)));
+        const T* source =
+            kFlat ? step_bytes(plane, cell, p.flat_stride) : plane + (h * unsigned(p.x.h) + w * unsigned(p.x.w));
+        cells[i] = load_global<Pack<T, V>>(source, real[i]);
       }
       State batch = State::empty();
 #pragma unroll
@@ -174,9 +177,11 @@ struct ChannelReduction {
     const int first_channel = group * p.lanes.value * V;
     const int channels = min(p.lanes.value * V, p.results.channels.value - first_channel);
     const int cells = p.results.windows.rows.span * p.results.windows.columns.span;
-    const int first = split * p.split_cells + slice, end = min((split + 1) * p.split_cells, cells);
     const bool real = slice < p.slices && lane * V < channels;
-    const State state = reduce_slice<State>(p, window, first_channel + lane * V, first, real ? end : 0);
+    const int first = split * p.split_cells + slice, end = real ? min((split + 1) * p.split_cells, cells) : 0;
+    const int channel = first_channel + lane * V;
+    const State state = p.flat_stride ? reduce_slice<State, true>(p, window, channel, first, end)
+                                      : reduce_slice<State, false>(p, window, channel, first, end);
     Candidate* candidates = reinterpret_cast<Candidate*>(dynamic_shared());
 #pragma unroll
     for (int i = 0; i < V; ++i) {

@@ -129,14 +129,15 @@ struct SlideForward {
     } while (kShared && step < strip.steps.end);
   }
 
-  // With stride 1, an even window's last two parts are the next one's first two. Grouping them so merges them once.
+  // With stride 1, all parts of an even window but its first also begin the next one. Grouping them merges them once.
   template <int kTaps, class Part>
   static GPUCONV_DEVICE auto reduce(Part part, int window) {
     if constexpr (kTaps == 1) return part(0);
-    if constexpr (kTaps == 2) return merged(part(0), part(1));
-    if constexpr (kTaps == 3) {
-      return window % 2 ? merged(merged(part(0), part(1)), part(2)) : merged(part(0), merged(part(1), part(2)));
-    }
+    const int first = window % 2 ? 0 : 1;
+    auto common = part(first);
+#pragma unroll
+    for (int i = 1; i < kTaps - 1; ++i) common.merge(part(first + i));
+    return first ? merged(part(0), common) : merged(common, part(kTaps - 1));
   }
 };
 

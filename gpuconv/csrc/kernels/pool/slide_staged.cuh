@@ -42,12 +42,16 @@ __device__ void slide_staged(const PoolSlideStagedParams& p) {
     if (first >= rows.steps.end || column >= columns.steps.end) return;
     const Strip strip = {{first, min(first + p.strip, rows.steps.end)}, column, readable, writable};
     const Operands<true> io = {source.cells(item), target.cells(item), index.cells(item)};
-    with_shape<Pass>(windows, [&](auto shape) {
-      // Two steps at a time replace both shared rows of a 3x3 window with stride 1, so none moves between registers.
+    const auto walk = [&](auto shape) {
+      // As many steps at a time as replace all the rows that windows share, so that none moves between registers.
       using Window = decltype(shape);
-      constexpr int kColumns = Window::kStride * sizeof(T) == 2 ? 2 : 3;
-      Pass::template run<Walk<Window, Window::kOverlap == 2 ? 2 : 1, kColumns, 1>>(windows, io, strip);
-    });
+      constexpr int kColumns = Window::kStride * sizeof(T) == 2 || Window::kTaps == 5 ? 2 : 3;
+      Pass::template run<Walk<Window, (Window::kOverlap > 1 ? Window::kOverlap : 1), kColumns, 1>>(windows, io, strip);
+    };
+    if constexpr (!Pass::kBackward && !Pass::kAverages) {
+      if (windows.rows.taps == 5) return walk(Shape<5, 1>{});  // spatial pyramid pooling
+    }
+    with_shape<Pass>(windows, walk);
   });
   __syncthreads();  // Every result is in shared memory.
   target.store();

@@ -127,6 +127,12 @@ def _channel_shapes(vectors: int, cells: int, count: int, least_lanes: int, devi
         yield _Shape(lanes, slices, max(needed, min(filling, batches)))
 
 
+def _flat_stride(problem: PoolProblem) -> int:
+    x, (rows, columns) = problem.x, problem.axes
+    flat = rows.is_whole and columns.is_whole and x.strides[2] == columns.inputs * x.strides[3]
+    return x.strides[3] * x.itemsize if flat and x.strides[3] * x.itemsize < windows.INT_LIMIT else 0
+
+
 def _channels_plan(problem: PoolProblem, variant: Variant, vector: int, device: Device) -> Plan:
     (n, c, p, q), (rows, columns) = problem.y.shape, problem.axes
     vectors, cells, count = c // vector, rows.span * columns.span, n * p * q
@@ -138,7 +144,8 @@ def _channels_plan(problem: PoolProblem, variant: Variant, vector: int, device: 
         batches = ceil_div(cells, shape.splits * shape.slices * _BATCH)
         waiting = ceil_div(per_sm, variant.min_blocks) * (batches + 0.5) * 3 * MEMORY_LATENCY / device.clock
         memory = problem.x.nbytes / device.bandwidth
-        memory *= 1 if shape.lanes == vectors else 1 + 4 / (shape.lanes * vector_bytes)
+        if shape.lanes < vectors:
+            memory *= 1 + (16 if c * problem.x.itemsize % 32 else 4) / (shape.lanes * vector_bytes)
         finishing = LAUNCH_SECONDS + 2 * problem.y.numel * shape.splits * _CANDIDATE_BYTES / device.bandwidth
         return max(waiting, memory) + 0.2 * min(waiting, memory) + (finishing if shape.splits > 1 else 0)
 
@@ -160,6 +167,7 @@ def _channels_plan(problem: PoolProblem, variant: Variant, vector: int, device: 
         slices=slices,
         split_cells=split_cells,
         lane_shift=sharers.bit_length() - 1,
+        flat_stride=_flat_stride(problem),
     )
     return _finished(problem, launch, results)
 

@@ -1,6 +1,7 @@
 """Any window, one axis at a time. See pool/separable.cuh, and pool/route.cuh for the gradient of a maximum."""
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any, NamedTuple
 
 from gpuconv.plan.cost import ceil_div, round_up
@@ -16,6 +17,7 @@ THREADS = 256
 _RUN = 4  # as in separable.cuh
 _REACH_BYTES = 16
 _TILE_BYTES = 44 * 1024
+_TAP_CYCLES = 20
 _LONGEST_SUM = 512  # terms that one float32 sum takes in turn without drifting
 SEPARABLE = {
     (op, vector, dtype): Variant(
@@ -159,8 +161,12 @@ def _separable_candidates(problem: PoolProblem, device: Device) -> Iterator[Cand
     between = target.numel * source.shape[2] / target.shape[2]
     work = between * (40 + 5 * taps[1]) / _run(columns) + target.numel * (60 + 5 * taps[0]) / _run(rows)
     instructions = 3 * source.numel + (work + 10 * target.numel) / (1 if tiled.vector == 1 else 3)
+    # A window is never split, so a large one leaves few blocks to an SM, and takes a thread tap after tap.
+    smallest = prod(tiled.source(tiled.tiler.smallest)) * source.itemsize
+    predicted = windows.seconds(problem, device, instructions * max(1, smallest / _TILE_BYTES))
+    predicted += _TAP_CYCLES * sum(taps) / device.clock
     variant = SEPARABLE[problem.op, tiled.vector, problem.dtype]
-    yield Candidate(variant, windows.seconds(problem, device, instructions), lambda: tiled.plan(variant, device))
+    yield Candidate(variant, predicted, lambda: tiled.plan(variant, device))
 
 
 def _route_candidates(problem: PoolProblem, device: Device) -> Iterator[Candidate]:

@@ -49,14 +49,16 @@ def _key(problem: PoolProblem) -> tuple[str, str]:
     return "argmax" if problem.index else problem.op, problem.dtype
 
 
-def _common_axes(problem: PoolProblem) -> tuple[Axis, Axis] | None:
-    """The axes, if `slide` in slide.cuh has a case for them."""
+def _common_axes(problem: PoolProblem, staged: bool = False) -> tuple[Axis, Axis] | None:
+    """The axes, if the kernel has a `Shape` for them."""
     axes = windows.tuned_axes(problem)
     if axes is None or len({(axis.taps, axis.stride, axis.dilation) for axis in axes}) > 1 or axes[0].dilation > 1:
         return None
     window = axes[0].taps, axes[0].stride
     if windows.index_kind(problem) == "plane":
         return axes if window == (2, 2) else None
+    if window == (5, 1):
+        return axes if staged and problem.op == "max" and problem.pass_ == "forward" else None
     return axes if window in ((2, 2), (3, 2), (3, 1)) or (window == (1, 1) and problem.op == "avg") else None
 
 
@@ -124,7 +126,7 @@ class _Staged(NamedTuple):
     @property
     def width(self) -> int:
         """Of a strip, as in slide_staged.cuh."""
-        return 2 if self.axes[0].stride * self.problem.x.itemsize == 2 else 3
+        return 2 if self.axes[0].stride * self.problem.x.itemsize == 2 or self.axes[0].taps == 5 else 3
 
     def boxes(self, tile: Box) -> dict[str, Box]:
         def cells(axis: Axis, steps: int) -> tuple[int, int]:
@@ -179,7 +181,7 @@ class _Staged(NamedTuple):
     def _cost(self, walk: _Walk, x: dict[str, Any]) -> float:
         """Per layer, in steps of one warp. Up to two-way bank conflicts mostly hide behind other instructions."""
         overlap = self.axes[0].taps - self.axes[0].stride
-        steps = (round_up(walk.strip, 2) if overlap == 2 else walk.strip) + overlap / 2
+        steps = round_up(walk.strip, max(overlap, 1)) + overlap / 2
         conflicts = self._conflicts(walk, x)
         each = 1.5 + steps * max(0.8 + conflicts / 10, conflicts / 2)
         warps = ceil_div(prod(self.items(walk.tile, walk.strip)), 32)
@@ -212,11 +214,12 @@ class _Staged(NamedTuple):
 
 
 def _staged_candidates(problem: PoolProblem, device: Device) -> Iterator[Candidate]:
-    if (axes := _common_axes(problem)) is None or (tensors := tiles.layered(problem, windows.roles(problem))) is None:
+    axes = _common_axes(problem, staged=True)
+    if axes is None or (tensors := tiles.layered(problem, windows.roles(problem))) is None:
         return
     totals = tensors["source"].sizes._replace(rows=_steps(problem, axes[0]), columns=_steps(problem, axes[1]))
     staged, variant = _Staged(problem, axes, tensors, totals), STAGED[_key(problem)]
-    predicted = windows.seconds(problem, device, 7 * problem.x.numel)
+    predicted = windows.seconds(problem, device, (7 if axes[0].taps < 5 else 25) * problem.x.numel)
     yield Candidate(variant, predicted, lambda: staged.plan(variant, device))
 
 

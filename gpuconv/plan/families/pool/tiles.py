@@ -161,8 +161,12 @@ class Tiler(NamedTuple):
     shared_bytes: Callable[[Box], int]
     steps: Box = Box(1, 1, 1, _DEPTH_STEP)  # a dimension is cut only at multiples of its step
 
+    @property
+    def smallest(self) -> Box:
+        return Box(*map(min, self.steps, self.totals))
+
     def fits(self, device: Device) -> bool:
-        smallest = Box(*map(min, self.steps, self.totals))
+        smallest = self.smallest
         return prod(self.source(smallest)) <= _SURELY_FITS or self.shared_bytes(smallest) <= device.shared_per_block
 
     def choose(self, device: Device, budget: int) -> Box:
