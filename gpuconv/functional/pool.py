@@ -21,7 +21,9 @@ def _batched(op: str, input: Tensor, window: shapes.Window) -> Tensor:
     if input.dim() != 4:
         shape = shapes.batched_shape(op, input.shape, window)
         return input.contiguous().view(shape)
-    return input if input.is_contiguous() else ops.readable(input, is_nhwc(input))
+    n, c, h, w = input.stride()
+    plainly_readable = w == 1 or (c == 1 and n >= h >= w)  # Small layers are bound by the time spent here.
+    return input if plainly_readable else ops.readable(input, is_nhwc(input))
 
 
 def _unbatched(y: Tensor, input: Tensor) -> Tensor:
@@ -34,7 +36,8 @@ def _maximum(input: Tensor, window: shapes.Window, return_indices: bool) -> Any:
         y, index = ops.max_forward(x, window, "plane")
         return _unbatched(y, input), _unbatched(index, input)
     # torch.jit.trace checks its graph against a second one, which it traces without gradients.
-    trains = x.requires_grad and torch.is_grad_enabled() and not torch.jit.is_tracing()
+    trains = x.requires_grad and torch.is_grad_enabled()
+    trains = trains and not torch.jit.is_tracing()  # type: ignore[attr-defined]
     y, _ = ops.max_forward(x, window, "compact" if trains else "none")
     return _unbatched(y, input)
 
@@ -55,7 +58,7 @@ def max_pool2d(
     """`torch.nn.functional.max_pool2d`: a tensor, or with `return_indices` the values and their int64 indices."""
     options: tuple[Any, ...] = kernel_size, stride, padding, dilation, ceil_mode
     if has_torch_function_unary(input):
-        return handle_torch_function(max_pool2d, (input,), input, *options, return_indices)
+        return handle_torch_function(max_pool2d, (input,), input, *options, return_indices=return_indices)
     if not is_ours("max_pool2d", input):
         return F.max_pool2d(input, *options, return_indices)  # type: ignore[call-overload]
     return _maximum(input, shapes.sliding_window("max_pool2d", *options), return_indices)

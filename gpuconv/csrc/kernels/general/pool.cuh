@@ -119,6 +119,14 @@ __device__ void general_pool_forward(const GeneralPoolParams& p) {
   *element<T>(p.y, at.n, at.c, at.h, at.w) = narrow<T>(result);
 }
 
+GPUCONV_DEVICE void general_pool_integers(const GeneralPoolParams& p) {
+  if (p.integer == PoolInteger::uint8) return general_pool_forward<unsigned char>(p);
+  if (p.integer == PoolInteger::int8) return general_pool_forward<signed char>(p);
+  if (p.integer == PoolInteger::int16) return general_pool_forward<short>(p);
+  if (p.integer == PoolInteger::int32) return general_pool_forward<int>(p);
+  general_pool_forward<int64>(p);
+}
+
 // One thread per element of x, which gathers from the windows that hold it: there are no atomics.
 template <class T>
 __device__ void general_pool_backward(const GeneralPoolParams& p) {

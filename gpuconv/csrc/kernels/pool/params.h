@@ -17,6 +17,8 @@ struct GeneralPoolAxis {
   int64 inputs, outputs, taps, stride, padding, dilation;
 };
 
+enum class PoolInteger { uint8, int8, int16, int32, int64 };
+
 // In both passes x and y have the shapes of the forward input and output.
 struct GeneralPoolParams {
   TensorRef x, y, index;
@@ -26,6 +28,7 @@ struct GeneralPoolParams {
   int count_include_pad;
   PoolOp op;
   PoolIndex index_kind;
+  PoolInteger integer;  // the elements, for the kernel that all integers share
 };
 
 // The same axis for the tuned kernels. An average is divided by the product of a count per axis: `count` where that is

@@ -34,9 +34,15 @@ GPUCONV_DEVICE unsigned greater_or_nan_mask(unsigned a, unsigned b) {
     asm("set.gt.u32.bf16x2 %0, %1, %2;" : "=r"(greater) : "r"(a), "r"(b));
     asm("set.nan.u32.bf16x2 %0, %1, %1;" : "=r"(nan) : "r"(a));
 #else
-    const float low = __uint_as_float(a << 16), high = __uint_as_float(a & 0xffff0000u);
-    return (low > __uint_as_float(b << 16) || low != low ? 0xffffu : 0u) |
-           (high > __uint_as_float(b & 0xffff0000u) || high != high ? 0xffff0000u : 0u);
+    // Before Hopper there is no bfloat16 comparison, so each half is compared as a float.
+    const auto wins = [](unsigned a, unsigned b) {
+      unsigned mask;
+      asm("{ .reg .pred p; setp.nan.f32 p, %1, %1; set.gt.or.u32.f32 %0, %1, %2, p; }"
+          : "=r"(mask)
+          : "f"(__uint_as_float(a)), "f"(__uint_as_float(b)));
+      return mask;
+    };
+    greater = __byte_perm(wins(a << 16, b << 16), wins(a & 0xffff0000u, b & 0xffff0000u), 0x5410), nan = 0;
 #endif
   }
   return greater | nan;

@@ -7,7 +7,7 @@ from gpuconv.plan.device import Device
 from gpuconv.plan.families.pool.windows import index_kind
 from gpuconv.plan.structs import tensor_ref
 from gpuconv.plan.types import CPP_TYPES, Candidate, Family, Plan, Tier, Variant
-from gpuconv.shapes.pool import PoolProblem
+from gpuconv.shapes.pool import PASSES, PoolProblem
 from gpuconv.shapes.view import FLOATS
 
 THREADS = 128
@@ -16,9 +16,17 @@ VARIANTS = {
         f"general_pool_{pass_}_{dtype}", "general", "general/pool.cuh", f"general_pool_{pass_}<{CPP_TYPES[dtype]}>",
         "GeneralPoolParams", THREADS,
     )
-    for pass_, dtypes in (("forward", tuple(CPP_TYPES)), ("backward", FLOATS))
-    for dtype in dtypes
+    for pass_ in PASSES
+    for dtype in FLOATS
 }  # fmt: skip
+INTEGERS = Variant(
+    "general_pool_forward_integers",
+    "general",
+    "general/pool.cuh",
+    "general_pool_integers",
+    "GeneralPoolParams",
+    THREADS,
+)
 
 
 def _plan(problem: PoolProblem, variant: Variant) -> Plan:
@@ -36,13 +44,14 @@ def _plan(problem: PoolProblem, variant: Variant) -> Plan:
         count_include_pad=problem.count_include_pad,
         op=problem.op,
         index_kind=index_kind(problem),
+        integer=None if problem.dtype in FLOATS else problem.dtype,
     )
     return Plan((launch,))
 
 
 def _candidates(problem: PoolProblem, device: Device) -> Iterator[Candidate]:
-    variant = VARIANTS[problem.pass_, problem.dtype]
+    variant = VARIANTS.get((problem.pass_, problem.dtype), INTEGERS)
     yield Candidate(variant, problem.x.numel / (device.sms * device.clock), lambda: _plan(problem, variant))
 
 
-FAMILY = Family("general", PoolProblem, tuple(VARIANTS.values()), _candidates, Tier.GENERAL)
+FAMILY = Family("general", PoolProblem, (*VARIANTS.values(), INTEGERS), _candidates, Tier.GENERAL)
