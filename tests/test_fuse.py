@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 
 import gpuconv
 from gpuconv.models.conversion import clone
+from gpuconv.models.fused import FusedConv2d
 from tests.model_cases import Ops, assert_close, images, only_our_kernels, with_statistics
 
 
@@ -236,6 +237,16 @@ def test_an_untraceable_model_is_fused_part_by_part_and_keeps_its_structure(devi
 
     model = Net(wiring, blocks=nn.Sequential(Net(residual_block), Net(projected_block)))
     assert check_fused(model, device) == ["conv2d"] * 3
+
+
+def test_blocks_that_untraceable_code_calls_one_by_one_are_fused_and_stored_once(device):
+    def wiring(net, x):
+        return [x := block(x) for block in net.blocks[: len(x)]]
+
+    model = Net(wiring, blocks=nn.Sequential(Net(residual_block), Net(projected_block)))
+    assert check_fused(model, device) == ["conv2d"] * 3
+    folded = [m for m in gpuconv.fuse(model).modules() if isinstance(m, FusedConv2d) and m.tail.add]
+    assert len(folded) == 2
 
 
 def test_an_untraceable_child_does_not_stop_its_parent(device):

@@ -9,9 +9,9 @@ from torch import fx, nn
 from gpuconv.models.classes import original_class
 from gpuconv.models.conversion import Skip, clone, convert_except, require_module, retarget, skipped_modules
 from gpuconv.models.fused import FusedForward, FusedModel
-from gpuconv.models.rewriter import Rewriter
+from gpuconv.models.rewriter import LayerPool, Rewriter
 from gpuconv.models.scanning import assigned_attributes
-from gpuconv.models.tracer import Tracer, required_arguments
+from gpuconv.models.tracer import Tracer, has_optional_arguments, is_stock, required_arguments
 
 _log = logging.getLogger(__name__)
 
@@ -26,30 +26,41 @@ def _untraced(model: nn.Module) -> Iterator[nn.Module]:
             yield from (inner for inner in module.modules() if assigned & (vars(inner) | inner._parameters).keys())
 
 
-def _trace(module: nn.Module, tracer: Tracer) -> fx.Graph | None:
-    try:
-        return None if module in tracer.opaque else tracer.trace_module(module)
-    except Exception as error:  # Tracing runs the user's code on proxies, which can fail in any way.
-        _log.info("fusing %s part by part: %s", type(module).__name__, error)
-        return None
+class _Fuser:
+    """Gives each traceable part of a model a fused `forward`."""
 
+    def __init__(self, untraced: set[nn.Module]) -> None:
+        self.untraced = untraced
+        self.visited: set[nn.Module] = set()
+        self.graphs: dict[nn.Module, fx.GraphModule] = {}
+        self.layers = LayerPool()
 
-def _fuse_parts(model: nn.Module, untraced: set[nn.Module]) -> Iterator[fx.GraphModule]:
-    """Give each largest traceable part a fused `forward`."""
-    pending, visited = [model], set()
-    while pending:
-        module, tracer = pending.pop(), Tracer(untraced)
-        if module in visited:
-            continue
-        visited.add(module)
-        if (graph := _trace(module, tracer)) is None:
-            pending += module.children()
-            continue
-        pending += [module.get_submodule(node.target) for node in graph.find_nodes(op="call_module")]
+    def _trace(self, module: nn.Module, tracer: Tracer) -> fx.Graph | None:
+        try:
+            return None if module in self.untraced else tracer.trace_module(module)
+        except Exception as error:  # Tracing runs the user's code on proxies, which can fail in any way.
+            _log.info("fusing %s part by part: %s", type(module).__name__, error)
+            return None
+
+    def visit(self, module: nn.Module, exposed: bool = False) -> None:
+        """`exposed`: untraced code is above the module, and may bypass its `forward`, as in `for block in blocks`."""
+        if module in self.visited or (is_stock(module) and not module._modules):
+            return
+        self.visited.add(module)
+        tracer = Tracer(self.untraced)
+        if (graph := self._trace(module, tracer)) is None:
+            for child in module.children():
+                self.visit(child, exposed=True)
+            return
+        called = [module.get_submodule(node.target) for node in graph.find_nodes(op="call_module")]
         retarget(graph, ours=True)
-        if fused := Rewriter(module, graph, tracer.constants).rewrite():
-            vars(module)["forward"] = FusedForward(module, fused, required_arguments(module))
-            yield fused
+        if fused := Rewriter(module, graph, tracer.constants, self.layers).rewrite():
+            self.graphs[module] = fused
+        if exposed or has_optional_arguments(module):
+            for block in (child for child in module.children() if child._modules):
+                self.visit(block, exposed=True)
+        for part in called:
+            self.visit(part)
 
 
 def fuse(model: nn.Module, skip: Skip = ()) -> FusedModel:
@@ -65,5 +76,9 @@ def fuse(model: nn.Module, skip: Skip = ()) -> FusedModel:
     originals, copy = skipped_modules(model, skip), clone(model)
     skipped = {twin for module, twin in zip(model.modules(), copy.modules(), strict=True) if module in originals}
     convert_except(copy, skipped)
+    fuser = _Fuser({*skipped, *_untraced(copy)})
     with torch.no_grad():
-        return FusedModel(copy, list(_fuse_parts(copy, {*skipped, *_untraced(copy)})))
+        fuser.visit(copy)
+    for module, graph in fuser.graphs.items():
+        vars(module)["forward"] = FusedForward(module, graph, required_arguments(module))
+    return FusedModel(copy, list(fuser.graphs.values()))

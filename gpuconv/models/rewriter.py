@@ -5,6 +5,8 @@ values, and when its other operand is ready there and cannot change on the way.
 """
 
 import operator
+from collections import defaultdict
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -31,9 +33,25 @@ def _scale_filters(layer: FrozenLayer, weight: Tensor, scale: Tensor) -> Tensor:
     return (weight.unflatten(0, (groups, -1)) * scale.view(groups, 1, -1, 1, 1)).flatten(0, 1)
 
 
+class LayerPool:
+    """Keeps one copy of each frozen layer, which the graphs of a block and of its parent may both have."""
+
+    def __init__(self) -> None:
+        self._layers: dict[str, list[FrozenLayer]] = defaultdict(list)
+
+    def shared(self, layer: FrozenLayer) -> FrozenLayer:
+        settings = {name: value for name, value in vars(layer).items() if not name.startswith("_")}
+        alike = self._layers[f"{settings} {[(t.shape, t.dtype, t.device) for t in layer.buffers()]}"]
+        for other in alike:
+            if all(map(torch.equal, layer.buffers(), other.buffers())):
+                return other
+        alike.append(layer)
+        return layer
+
+
 class Rewriter:
-    def __init__(self, root: nn.Module, graph: fx.Graph, constants: set[fx.Node]) -> None:
-        self.graph, self.match = graph, patterns.Matcher(root, constants)
+    def __init__(self, root: nn.Module, graph: fx.Graph, constants: set[fx.Node], pool: LayerPool) -> None:
+        self.graph, self.match, self.pool = graph, patterns.Matcher(root, constants), pool
         self.layers: dict[fx.Node, FrozenLayer] = {}
 
     def rewrite(self) -> fx.GraphModule | None:
@@ -137,7 +155,8 @@ class Rewriter:
         for node in self.graph.nodes:
             if node in self.layers or node.op in ("call_module", "get_attr"):
                 name = f"{node.name}_"
-                attributes[name] = self.layers.get(node) or operator.attrgetter(node.target)(self.match.root)
+                layer = self.layers.get(node)
+                attributes[name] = self.pool.shared(layer) if layer else attrgetter(node.target)(self.match.root)
                 node.op, node.target = "get_attr" if node.op == "get_attr" else "call_module", name
         self.graph._tracer_cls = None  # Unpickling traces the generated code again, for which fx's own tracer serves.
         return fx.GraphModule(attributes, self.graph, "FusedGraph")

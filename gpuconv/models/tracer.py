@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.parametrize import ParametrizationList, type_before_parametrizations
 
 from gpuconv.models import effects
 
@@ -96,6 +96,11 @@ def _contexts() -> tuple[Any, ...]:
     return torch.autocast_decrement_nesting(), torch.is_grad_enabled(), cudnn.enabled, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
 
 
+def is_stock(module: nn.Module) -> bool:
+    # A parametrised layer's class claims to be from torch.nn, whatever it derives from.
+    return type_before_parametrizations(module).__module__.startswith(("torch.nn", "torch.ao.nn"))
+
+
 def is_sealed(module: nn.Module) -> bool:
     """Whether calling the module does more than its class's `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
@@ -106,6 +111,10 @@ def required_arguments(module: nn.Module) -> list[str]:
     _, *parameters = inspect.signature(type(module).forward).parameters.values()
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     return [p.name for p in parameters if p.kind in positional and p.default is p.empty]
+
+
+def has_optional_arguments(module: nn.Module) -> bool:
+    return len(inspect.signature(type(module).forward).parameters) > 1 + len(required_arguments(module))
 
 
 class Tracer(fx.Tracer):
@@ -161,11 +170,7 @@ class Tracer(fx.Tracer):
         return node.op == "get_attr"
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        if is_sealed(m) or m in self.opaque:
-            return True
-        # A parametrised layer's class claims to be from torch.nn, whatever it derives from.
-        cls = nn.utils.parametrize.type_before_parametrizations(m)
-        return cls.__module__.startswith(("torch.nn", "torch.ao.nn")) and not isinstance(m, nn.Sequential)
+        return is_sealed(m) or m in self.opaque or (is_stock(m) and not isinstance(m, nn.Sequential))
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if type(m) in _IDENTITIES_IN_EVAL and len(args) == 1 and not is_sealed(m):
