@@ -56,7 +56,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """`torch.nn.functional.max_pool2d`: a tensor, or with `return_indices` the values and their int64 indices."""
-    options: tuple[Any, ...] = kernel_size, stride, padding, dilation, ceil_mode
+    options = kernel_size, stride, padding, dilation, ceil_mode
     if has_torch_function_unary(input):
         return handle_torch_function(max_pool2d, (input,), input, *options, return_indices=return_indices)
     if not is_ours("max_pool2d", input):
