@@ -31,6 +31,7 @@ def test_common_filters_have_kernels_of_their_own(device, pass_, dtype, layout, 
 UNUSUAL = {
     "dilated": depthwise((2, 6, 19, 21), 3, padding=2, dilation=2),
     "dilated beyond the image": depthwise((2, 8, 9, 33), 3, padding=12, dilation=12),
+    "dilated unevenly": depthwise((3, 34, 11, 14), 3, stride=(2, 1), padding=(1, 5), dilation=(3, 4)),
     "dilated and strided": depthwise((2, 4, 20, 17), (4, 3), stride=(2, 3), padding=(3, 0), dilation=(3, 2)),
     "one row": depthwise((2, 6, 9, 23), (1, 11), padding=(0, 5)),
     "one column": depthwise((2, 6, 23, 9), (21, 1), padding=(10, 0)),
@@ -76,6 +77,12 @@ def test_padding_modes_and_the_fused_epilogue(device, layout, mode, size):
     check_pass(case, "fprop", device, torch.bfloat16, layout, ONLY, residual=True, activation="leaky_relu")
     check_pass(replace(case, stride=2, padding=1), "fprop", device, torch.float16, layout, ONLY, activation="relu6")
     check_pass(case, "wgrad", device, torch.float32, layout, ONLY)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_dilated_filter_finds_its_residual(device, layout):
+    case = depthwise((2, 8, 13, 10), 3, padding=3, dilation=3)
+    check_pass(case, "fprop", device, torch.float16, layout, ONLY, residual=True, activation="relu")
 
 
 @st.composite

@@ -242,7 +242,7 @@ __device__ void banded(const DepthwiseBandedParams& p) {
     const Tile tile = locate(p.tiling, group_tile, place, p.source.padding_mode);
     load_planes<T>(p.source, source_planes(p.tiling, p.source, tile), p.channels_last);
     if (place == split) {
-      clear_shared(0, kZeroBytes);
+      clear_shared(0, kBankBytes);
       stage_tables<T>(p, tile.output.channels);
     }
     const int shift = p.channels_last ? 0 : shared_corner<T>(p.output_runs, tile.output) - p.output_runs.offset;

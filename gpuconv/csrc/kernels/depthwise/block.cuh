@@ -37,13 +37,14 @@ GPUCONV_DEVICE void stage_filters(const DepthwiseForwardParams& p, const Range& 
 template <class Layout>
 struct ForwardBlock {
   using T = typename Layout::Element;
-  const DepthwiseForwardParams& p;
+  DepthwiseForwardParams p;  // for this block's phase
   Tile tile;
   int source_corner, output_corner;
 
   GPUCONV_DEVICE explicit ForwardBlock(const DepthwiseForwardParams& params) : p(params) {
     const auto [place, group_tile] = divide(blockIdx.x, p.tiling.group_tiles);
-    tile = locate(p.tiling, group_tile, place, p.source.padding_mode);
+    const int place_in_phase = enter_lattice<Layout>(p, place);
+    tile = locate(p.tiling, group_tile, place_in_phase, p.source.padding_mode);
     load_box<T, Layout::kChannelsLast>(p.source, tile.source, p.tiling.rows.sources, p.tiling.columns.sources);
     clear_shared(0, p.zero_bytes);
     stage_filters<Layout>(p, tile.output.channels);
@@ -51,10 +52,10 @@ struct ForwardBlock {
     output_corner = shared_corner<T>(p.output, tile.output);
   }
 
-  // The first staged cell of the i-th of the `summed` planes that an item reads.
-  GPUCONV_DEVICE const char* source(const Item& item, int summed = 1, int i = 0) const {
+  // The offset of the first staged cell of the i-th of the `summed` planes that an item reads.
+  GPUCONV_DEVICE int source(const Item& item, int summed = 1, int i = 0) const {
     const int group = Layout::kWidth > 1 ? item.channel : divide(item.channel, p.tiling.output_channels).quotient;
-    return dynamic_shared() + source_corner + item.image * p.source.image + (group * summed + i) * p.source.channel;
+    return source_corner + item.image * p.source.image + (group * summed + i) * p.source.channel;
   }
 
   GPUCONV_DEVICE int filter(int index) const { return p.filter_offset + index * p.filter_pitch * sizeof(float); }

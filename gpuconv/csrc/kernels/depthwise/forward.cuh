@@ -103,10 +103,11 @@ struct StripSums {
 };
 
 template <class Layout>
-__device__ void forward(const DepthwiseForwardParams& p) {
+__device__ void forward(const DepthwiseForwardParams& params) {
   constexpr int kStrip = 8;
+  const ForwardBlock<Layout> block(params);
+  const DepthwiseForwardParams& p = block.p;
   const DepthwiseTiling& tiling = p.tiling;
-  const ForwardBlock<Layout> block(p);
   const Tile& tile = block.tile;
   list_column_taps<Layout>(p, tile);
   await_boxes();
@@ -124,7 +125,7 @@ __device__ void forward(const DepthwiseForwardParams& p) {
 #pragma unroll 1
     for (int i = 0; i < summed && taps.count > 0; ++i) {
       strip.add_filter(p, tile.source.rows, tile.output.rows.first + item.row,
-                       block.source(item, summed, i) + taps.source_offset,
+                       dynamic_shared() + block.source(item, summed, i) + taps.source_offset,
                        block.filter(item.channel * summed + i) + taps.filter_offset, taps.count);
     }
     const int spacing = tiling.rows.spacing.value;

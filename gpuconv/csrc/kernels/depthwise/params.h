@@ -18,9 +18,18 @@ struct DepthwiseAxis {
   Divisor spacing;
 };
 
+// How an axis splits into interleaved phases; see lattice.cuh.
+struct DepthwiseLattice {
+  Divisor step, phases;
+  int residue;                                          // of the axis's origin
+  int long_sources, long_outputs;                       // The phases from these on are a cell shorter.
+  int64 source_stride, output_stride, residual_stride;  // between phases
+};
+
 // How the work is cut into tiles of images x groups x rows x columns.
 struct DepthwiseTiling {
   DepthwiseAxis rows, columns;
+  DepthwiseLattice row_lattice, column_lattice;
   int batch, groups, tile_images, tile_groups;
   int source_channels;      // per group
   Divisor output_channels;  // per group

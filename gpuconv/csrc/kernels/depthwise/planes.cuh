@@ -10,7 +10,6 @@
 namespace gpuconv::depthwise {
 
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kZeroBytes = 128;  // Shared memory starts with zeros in every bank.
 
 template <class T>
 constexpr int kPerWord = 4 / sizeof(T);
@@ -31,9 +30,9 @@ GPUCONV_DEVICE int row_offset(const DepthwisePlanes& planes, int row) {
   return row * planes.row + (row >> 3) * planes.row_skew;
 }
 
-// The 16 bytes at `offset`, or zeros in the same banks.
+// The 16 bytes at `offset`, or zeros in the same banks, with which shared memory starts.
 GPUCONV_DEVICE const char* row_or_zeros(int offset, bool exists) {
-  return dynamic_shared() + (exists ? offset : offset & (kZeroBytes - 1));
+  return dynamic_shared() + (exists ? offset : offset & (kBankBytes - 1));
 }
 
 template <class T>

@@ -27,7 +27,7 @@ struct Slider {
 
   Values filter[kSize][kSize], bias, sums[kDepth][kColumns];
   const char* cells[kCells];
-  int pitches[kCells];  // Cells in the padding stay on the zeros.
+  int pitches[kCells];
 
   // Drops the completed rows, and starts new ones.
   GPUCONV_DEVICE void advance() {
@@ -93,12 +93,15 @@ struct Slider {
   }
 
   GPUCONV_DEVICE void aim(const ForwardBlock<Layout>& block, const Item& item, int first_column) {
-    const char* plane = block.source(item);
+    const int plane = block.source(item);
 #pragma unroll
     for (int cell = 0; cell < kCells; ++cell) {
       const bool staged = below(first_column + cell, block.tile.source.columns.count);
-      cells[cell] = staged ? plane + (first_column + cell) * block.p.source.column : dynamic_shared();
-      pitches[cell] = staged ? block.p.source.row : 0;
+      const int offset = plane + (first_column + cell) * block.p.source.column;
+      // In NCHW, the zeros are read from the bank that the cell would be in, which no other lane wants.
+      const int mask = staged ? -1 : Layout::kChannelsLast ? 0 : kBankBytes - 1;
+      cells[cell] = dynamic_shared() + (offset & mask);
+      pitches[cell] = block.p.source.row & mask;
     }
   }
 

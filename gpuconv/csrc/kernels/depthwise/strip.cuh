@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/numbers.cuh"
+#include "depthwise/lattice.cuh"
 #include "depthwise/tile.cuh"
 
 namespace gpuconv::depthwise {
@@ -19,7 +20,9 @@ struct Layout {
   // The usual bytes between columns. Where it holds, a load's offset is an immediate and costs no instruction.
   static constexpr int kColumnBytes = (kLast ? 32 : 1) * sizeof(T);
 
-  static GPUCONV_DEVICE Values read(const char* cell) { return widen_all(load_shared<Pack<T, kChannels>>(cell)); }
+  static GPUCONV_DEVICE Values read(const char* cell, bool active = true) {
+    return widen_all(load_shared<Pack<T, kChannels>>(cell, active));
+  }
 };
 
 template <class T>
@@ -69,6 +72,14 @@ struct Window {
     for (int i = 0; i < kCells; ++i, row += start.row_step) {
       cells[i] = below(row, start.rows) ? start.column + row * start.row_pitch : dynamic_shared();
     }
+  }
+
+  // For a lane that sits out its warp's reads of the window. It compiles to nothing, but keeps the emulator's
+  // counters in step.
+  template <class Layout>
+  GPUCONV_DEVICE void skip() const {
+#pragma unroll
+    for (int i = 0; i < kCells; ++i) Layout::read(cells[i], false);
   }
 
   GPUCONV_DEVICE void shift(int bytes) {

@@ -8,6 +8,7 @@
 namespace gpuconv::depthwise {
 
 constexpr int kThreads = 128;
+constexpr int kBankBytes = 128;  // One pass over all the banks.
 
 struct Range {
   int first, count;

@@ -31,26 +31,28 @@ struct PatchSums {
   GPUCONV_DEVICE void add_pieces(Strip& strip) {
 #pragma unroll 1
     for (; strip.rows >= kLength; strip.rows -= kLength, strip.window.row += kLength * strip.window.row_step) {
-      Values gradients[kLength];
+      Values gradients[kLength], total = {};
 #pragma unroll
       for (int row = 0; row < kLength; ++row, strip.gradient += strip.gradient_step) {
         gradients[row] = Layout::read(strip.gradient);
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) sums[kTaps][i] += gradients[row][i];
+        for (int i = 0; i < kWidth; ++i) total[i] = row ? total[i] + gradients[row][i] : gradients[0][i];
       }
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) sums[kTaps][i] += total[i];
       const Window<kLength + kRows - 1> window(strip.window);
 #pragma unroll
       for (int s = 0; s < kColumns; ++s) {
-        if (strip.columns >> s & 1) {
-          add_column(s, window, s * (kAdjacent ? Layout::kColumnBytes : strip.column_step), gradients);
-        }
+        const int shift = s * (kAdjacent ? Layout::kColumnBytes : strip.column_step);
+        add_column(s, window, shift, gradients, strip.columns >> s & 1);
       }
     }
   }
 
   template <int kLength>
   GPUCONV_DEVICE void add_column(int s, const Window<kLength + kRows - 1>& window, int shift,
-                                 const Values (&gradients)[kLength]) {
+                                 const Values (&gradients)[kLength], bool active) {
+    if (!active) return window.template skip<Layout>();
 #pragma unroll
     for (int cell = 0; cell < kLength + kRows - 1; ++cell) {
       const Values values = Layout::read(window.cells[cell] + shift);
@@ -166,11 +168,14 @@ __device__ void wgrad(const DepthwiseWgradParams& p) {
   clear_shared(0, p.zero_bytes);
 #pragma unroll 1
   for (int place = split; place < p.tiles; place += p.gradient.splits) {
-    const Tile tile = locate(tiling, group_tile, place, p.source.padding_mode);
-    load_box<T, Layout::kChannelsLast>(p.source, tile.source, tiling.rows.sources, tiling.columns.sources);
-    load_box<T, Layout::kChannelsLast>(p.output, tile.output, tiling.rows.outputs, tiling.columns.outputs);
+    DepthwiseWgradParams phase = p;
+    const int place_in_phase = enter_lattice<Layout>(phase, place);
+    const DepthwiseAxis &rows = phase.tiling.rows, &columns = phase.tiling.columns;
+    const Tile tile = locate(phase.tiling, group_tile, place_in_phase, p.source.padding_mode);
+    load_box<T, Layout::kChannelsLast>(phase.source, tile.source, rows.sources, columns.sources);
+    load_box<T, Layout::kChannelsLast>(phase.output, tile.output, rows.outputs, columns.outputs);
     await_boxes();
-    if (role.active && role.channel < channels.count) add_tile<Layout, kRows, kColumns>(patch, p, tile, role);
+    if (role.active && role.channel < channels.count) add_tile<Layout, kRows, kColumns>(patch, phase, tile, role);
     __syncthreads();  // The tile is used up, and may be overwritten.
   }
   write_patches<Layout, kRows, kColumns>(patch, p, channels, split);

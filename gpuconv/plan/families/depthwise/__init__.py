@@ -6,6 +6,7 @@ from gpuconv.plan.device import Device
 from gpuconv.plan.epilogue import COMBINE
 from gpuconv.plan.families.depthwise import banded, forward, hankel, planes, wgrad
 from gpuconv.plan.families.depthwise.geometry import describe
+from gpuconv.plan.families.depthwise.lattice import on_lattice
 from gpuconv.plan.types import Candidate, Family
 from gpuconv.shapes.conv import ConvProblem
 
@@ -14,7 +15,7 @@ def _on_fma_units(problem: ConvProblem, device: Device) -> Iterable[Candidate]:
     work = describe(problem)
     if work is None:
         return ()
-    return (wgrad if problem.pass_ == "wgrad" else forward).candidates(work, device)
+    return (wgrad if problem.pass_ == "wgrad" else forward).candidates(on_lattice(work), device)
 
 
 def _on_tensor_cores(problem: ConvProblem, device: Device) -> Iterable[Candidate]:

@@ -41,8 +41,9 @@ SLIDING = {
 def _offsets(work: Pass, tile: Tile, source: Stage) -> list[int]:
     """Where the source, the filters, the biases, the column table and the output start, and where they end."""
     channels = tile.groups * work.output_channels
+    zero_rows = 0 if work.channels_last else work.rows.staged(tile.rows)  # that sliding.cuh walks down
     sizes = (
-        zero_bytes(work, source),
+        max(zero_bytes(work, source), BANK_BYTES + zero_rows * (source.row % BANK_BYTES)),
         source.nbytes,
         4 * channels * work.source_channels * (work.taps | 1),
         4 * channels,
@@ -62,7 +63,7 @@ def _plan(work: Pass, variant: Variant, tile: Tile, strip: Strip, columns: int) 
     source_offset, filters, biases, column_table, output_offset, end = _offsets(work, tile, source)
     lanes = tile.groups * work.output_channels // strip.channels
     launch = variant.launch(
-        prod(work.tile_counts(tile)),
+        work.phases * prod(work.tile_counts(tile)),
         end,
         tiling=work.tiling(tile),
         source=source.struct(work.roles[0], source_offset),
@@ -121,9 +122,14 @@ def _sliders_across(work: Pass, tile: Tile, columns: int) -> int:
     # Pairs of columns start one early where a tile does not start at the parity that the kernel is built for.
     early = axis.up > 1 and ((axis.origin + axis.taps // 2) % 2 or (tile.columns < axis.outputs and tile.columns % 2))
     across = ceil_div(tile.columns + early, columns)
-    # A 3x3 filter can spare a few idle lanes, with which NCHW rows end where the next image's banks begin.
+    # A memory-bound filter can spare a few idle lanes, with which NCHW rows end where the next image's banks begin.
     whole_chunks = round_up(across, WIDEST_ACCESS // 4)
-    pad = not work.channels_last and axis.taps == 3 and tile.images > 1 and 7 * whole_chunks <= 8 * across
+    pad = (
+        not work.channels_last
+        and axis.taps <= 1 + work.source.itemsize
+        and tile.images > 1
+        and 7 * whole_chunks <= 8 * across
+    )
     return whole_chunks if pad else across
 
 

@@ -58,6 +58,19 @@ class Axis(NamedTuple):
         return fields | {"whole": self.is_whole(tile)}
 
 
+class Lattice(NamedTuple):
+    """`DepthwiseLattice`. By default an axis is its own only phase."""
+
+    step: int = 1
+    phases: int = 1
+    residue: int = 0
+    long_sources: int = 1
+    long_outputs: int = 1
+    source_stride: int = 0
+    output_stride: int = 0
+    residual_stride: int = 0
+
+
 class Tile(NamedTuple):
     images: int
     groups: int
@@ -76,6 +89,7 @@ class Pass(NamedTuple):
     source_channels: int  # per group
     output_channels: int
     channels_last: bool
+    lattices: tuple[Lattice, Lattice] = (Lattice(), Lattice())  # The images and axes above are those of phase 0.
 
     @property
     def roles(self) -> tuple[str, str]:
@@ -90,12 +104,16 @@ class Pass(NamedTuple):
         return self.rows.taps * self.columns.taps
 
     @property
+    def phases(self) -> int:
+        return self.lattices[0].phases * self.lattices[1].phases
+
+    @property
     def traffic(self) -> int:
-        return self.source.nbytes + self.output.nbytes * (2 if self.problem.residual else 1)
+        return self.phases * (self.source.nbytes + self.output.nbytes * (2 if self.problem.residual else 1))
 
     def seconds(self, device: Device, instructions: float) -> float:
         """A prediction, from the thread instructions that an output takes. An SM issues 128 of them a cycle."""
-        busy = self.output.numel * instructions / (128 * device.sms)
+        busy = self.phases * self.output.numel * instructions / (128 * device.sms)
         return predict(device, blocks=device.sms, resident=1, traffic=self.traffic, busy=busy, waiting=MEMORY_LATENCY)
 
     def tile_counts(self, tile: Tile) -> Tile:
@@ -115,6 +133,8 @@ class Pass(NamedTuple):
         return {
             "rows": self.rows.struct(tile.rows),
             "columns": self.columns.struct(tile.columns),
+            "row_lattice": self.lattices[0]._asdict(),
+            "column_lattice": self.lattices[1]._asdict(),
             "batch": self.source.shape[0],
             "groups": self.problem.groups,
             "tile_images": tile.images,

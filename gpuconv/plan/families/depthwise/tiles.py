@@ -51,7 +51,9 @@ def _halve(work: Pass, tile: Tile, width: int) -> Tile:
     fewer_groups = tile._replace(groups=ceil_div(tile.groups, 2 * width) * width)
     if tile.images > 1:
         return tile._replace(images=tile.images // 2)
-    if tile.groups > (16 // work.source.itemsize if work.channels_last else 1) or tile.rows == tile.columns == 1:
+    # Channels-last tiles give up whole 16-byte accesses only once they are mostly halo.
+    mostly_halo = tile.rows <= work.rows.span and tile.columns <= work.columns.span
+    if tile.groups > (16 // work.source.itemsize if work.channels_last and not mostly_halo else width):
         return fewer_groups
     if tile.rows > tile.columns:
         return tile._replace(rows=ceil_div(tile.rows, 2))
@@ -79,7 +81,7 @@ def choose_tile(work: Pass, device: Device, strip: Strip, resident: int, shared_
         tile = _halve(work, tile, strip.channels)
 
     per_thread = strip.channels * min(strip.rows, work.rows.outputs) * strip.columns
-    outputs = max(prod(work.whole) // (_BLOCKS_PER_SM * device.sms), THREADS * per_thread)
+    outputs = max(work.phases * prod(work.whole) // (_BLOCKS_PER_SM * device.sms), THREADS * per_thread)
 
     def fits(tile: Tile) -> bool:
         return prod(tile) <= outputs and shared_bytes(tile) <= budget

@@ -40,7 +40,7 @@ _PATCHES = (
     Patch(PLANES, 3, 5, False, 5),
     Patch(PLANES, 5, 5, True, 5),
     Patch(PLANES, 7, 7, False, 4),
-    Patch(PAIRS, 3, 3, True, 6),
+    Patch(PAIRS, 3, 3, True, 5),
     Patch(PAIRS, 3, 5, False, 5),
     Patch(PAIRS, 5, 5, True, 4),
     Patch(PAIRS, 7, 7, False, 3),
@@ -67,10 +67,17 @@ def _offsets(work: Pass, tile: Tile) -> tuple[int, int, int]:
     return start, middle, middle + output_stage(work, tile).nbytes
 
 
+def _most_groups(work: Pass) -> int:
+    """NCHW lanes that share a warp but not a channel would meet in the banks; tiny planes have to accept that."""
+    plane = work.rows.outputs * work.columns.outputs * work.output.itemsize
+    lanes = THREADS if work.channels_last or plane < 96 else THREADS // 32
+    return max(lanes // work.output_channels, 1)
+
+
 def _plan(work: Pass, device: Device, patch: Patch) -> Plan:
     problem, width = work.problem, patch.layout.width
     strip = _STRIP // 2 if work.rows.down > 1 and work.channels_last else _STRIP
-    most_groups = THREADS // work.output_channels
+    most_groups = _most_groups(work)
     tile = choose_tile(
         work, device, Strip(width, strip, 1), patch.blocks, lambda tile: _offsets(work, tile)[2], most_groups
     )
@@ -86,7 +93,7 @@ def _plan(work: Pass, device: Device, patch: Patch) -> Plan:
     source_offset, output_offset, end = _offsets(work, tile)
     shared_bytes = max(end, patch.table_bytes)
     counts = work.tile_counts(tile)
-    tiles = prod(counts) // counts.groups
+    tiles = work.phases * prod(counts) // counts.groups
     resident = min(device.resident_blocks(THREADS, shared_bytes), patch.blocks)
     splits = count_splits(problem, tiles, counts.groups * slices, device.sms * resident)
     launch = VARIANTS[patch, problem.dtype].launch(
