@@ -41,6 +41,7 @@ UNUSUAL = {
     "unpadded stride 2": depthwise((2, 4, 17, 16), 3, stride=2),
     "multiplier": depthwise((2, 35, 8, 9), 3, multiplier=3, stride=2, padding=1),
     "odd channels": depthwise((2, 37, 7, 7), 5, padding=2),
+    "images of one row": depthwise((11, 6, 1, 37), (1, 5), stride=2, padding=(0, 2)),
     "one pixel": depthwise((5, 40, 1, 1), 3, padding=1),
     "one channel": depthwise((2, 1, 30, 31), 5, padding=2),
     "large filter": depthwise((1, 4, 12, 13), 17, padding=8),

@@ -101,7 +101,10 @@ def _choose_tile(work: Pass, device: Device, lines: Lines) -> Tile:
             larger = tile._replace(images=2 * tile.images)
         else:
             larger = tile._replace(groups=2 * tile.groups)
-        if larger.groups > work.whole.groups or _layout(work, larger, lines).end > planes.budget(device):
+        room = (
+            planes.budget(device) * (4 if ragged and work.channels_last else 3) // 3
+        )  # Whole sectors are worth a block.
+        if larger.groups > work.whole.groups or _layout(work, larger, lines).end > room:
             return tile
         tile = larger
 

@@ -136,7 +136,9 @@ def _sliders_across(work: Pass, tile: Tile, columns: int) -> int:
 def _sliding_plan(work: Pass, device: Device, variant: Variant, width: int) -> Plan:
     work = work._replace(rows=work.rows._replace(spacing=1))
     columns = _slider_columns(work)
-    tile = _tile(work, device, variant, Strip(width, 14 // work.rows.down, columns))
+    # Long strips share more rows, but a small problem needs short ones to give every SM some threads.
+    spread = ceil_div(work.phases * work.output.numel, device.sms * THREADS * width * columns)
+    tile = _tile(work, device, variant, Strip(width, min(max(spread, 2), 14 // work.rows.down), columns))
     across = _sliders_across(work, tile, columns)
     lines = tile.images * tile.groups * work.output_channels // width * across
 

@@ -167,6 +167,20 @@ def _can_index(axis: Axis) -> bool:
     return reach < _MAX_INDEX and max(axis.spacing, axis.source_step) < 2**10
 
 
+def _batch_as_rows(problem: ConvProblem) -> ConvProblem:
+    """Images of one row would leave strips, which run down the rows, almost empty."""
+    x, y, residual = problem.x, problem.y, problem.residual
+    if not (x.shape[2] == y.shape[2] == problem.w.shape[2] == 1 and problem.padding[0] == 0 and y.shape[3] > 1):
+        return problem
+    order = 2, 1, 0, 3
+    return problem._replace(
+        x=x.permute(*order),
+        y=y.permute(*order),
+        residual=residual and residual.permute(*order),
+        stride=(1, problem.stride[1]),
+    )
+
+
 def describe(problem: ConvProblem) -> Pass | None:
     """None unless the problem is depthwise, and within the kernels' index range."""
     filters, group_inputs = problem.w.shape[:2]
@@ -175,6 +189,7 @@ def describe(problem: ConvProblem) -> Pass | None:
     multiplier = filters // problem.groups
     if multiplier > (MAX_MULTIPLIER if problem.groups > 1 else 1):  # One channel with many filters is a stem.
         return None
+    problem = _batch_as_rows(problem)
     rows, columns = _axis(problem, 0), _axis(problem, 1)
     begin, end = problem.w.extent
     if (

@@ -35,7 +35,8 @@ def _least(work: Pass, strip: Strip) -> Tile:
     """The smallest tile with whole sectors, full warps and a modest halo."""
     batch, groups, height, columns = work.whole
     band = work.rows.spacing * strip.rows
-    rows = min(height, band * ceil_div(work.rows.span, band * work.rows.down))
+    bands = ceil_div(work.rows.span, band * work.rows.down) if strip.rows >= 7 else 1  # Short strips are for latency.
+    rows = min(height, band * bands)
     size = work.source.itemsize
     if work.channels_last:
         # Two pixels fill the banks. Strips that are not adjacent columns would share them; two images do not.
