@@ -33,7 +33,7 @@ struct CellRegion {
   GPUCONV_DEVICE CellRegion(const CellSource& source, const GridTile& tile, int first_channel, int stage)
       : source(source),
         data(element<T>(source.tensor, tile.image, first_channel, 0, 0)),
-        cells(stage + source.offset + source.rows.shift * source.row_pitch),
+        cells(stage + source.offset),
         images(source.batch - tile.image),
         channels(min(source.channels - first_channel, source.chunks.value * kPerChunk<T>)),
         top(tile.row * source.rows.advance + source.rows.start),
@@ -46,7 +46,9 @@ struct CellRegion {
     const int h = cell_of(top + row, source.rows.size);
     const bool has_row = index < source.items.value && image < images && is_below(h, source.rows.size);
     return {has_row ? image * int(source.tensor.n) + h * int(source.tensor.h) : 0, left + column * source.columns.step,
-            has_row, cells + image * source.image_pitch + row * source.rows.spread * source.row_pitch, column};
+            has_row,
+            cells + image * source.image_pitch + row_offset(source, source.rows.shift + row * source.rows.spread),
+            column};
   }
 
   GPUCONV_DEVICE CellOrigin origin(const CellItem& item, int further = 0) const {
@@ -68,10 +70,11 @@ struct CellRegion {
   template <class V, int kCount, bool kWhole = false>
   GPUCONV_DEVICE Pack<unsigned, kCount> read(const CellOrigin& origin, int first = 0) const {
     const int live = origin.exists ? channels - first : 0, stride = source.tensor.c;
-    const T* at = data + origin.offset + int64(first) * stride;
+    const T* at = step_bytes(data, origin.offset + (live > 0 ? first * stride : 0), sizeof(T));
     Pack<unsigned, kCount> values;
 #pragma unroll
-    for (int c = 0; c < kCount; ++c) values[c] = load_global<V>(at + int64(c) * stride, (kWhole ? 0 : c) < live);
+    for (int c = 0; c < kCount; ++c)
+      values[c] = load_global<V>(step_bytes(at, stride, c * sizeof(T)), (kWhole ? 0 : c) < live);
     return values;
   }
 };
@@ -128,7 +131,7 @@ GPUCONV_DEVICE void copy_cells(const CellRegion<T>& region) {
   const CellSource& source = region.source;
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll 1
-  for (int first = threadIdx.x - lane; first < source.items.value; first += blockDim.x) {
+  for (int first = uniform_warp() * kWarpSize; first < source.items.value; first += blockDim.x) {
     const CellItem item = region.item(first + lane);
     const CellOrigin origin = region.origin(item);
     const int own_offset = origin.exists ? origin.offset : kPadding, own_target = region.target(item, item.position);
@@ -138,10 +141,9 @@ GPUCONV_DEVICE void copy_cells(const CellRegion<T>& region) {
       const auto [pixel, chunk] = divide(done + lane, source.chunks);
       const int offset = __shfl_sync(kFullWarp, own_offset, pixel), target = __shfl_sync(kFullWarp, own_target, pixel);
       const bool exists = offset != kPadding && chunk * kPerChunk<T> < region.channels;
-      if (done + lane < count) {
-        copy_async<kCellBytes>(dynamic_shared() + target + chunk * source.chunk_pitch,
-                               region.data + (exists ? offset + chunk * kPerChunk<T> : 0), exists ? kCellBytes : 0);
-      }
+      copy_async<kCellBytes>(dynamic_shared() + target + chunk * source.chunk_pitch,
+                             step_bytes(region.data, exists ? offset + chunk * kPerChunk<T> : 0, sizeof(T)),
+                             exists ? kCellBytes : 0, done + lane < count);
     }
   }
 }

@@ -37,13 +37,14 @@ struct FilterTerm {
 GPUCONV_DEVICE FilterTerm filter_term(const FilterMatrix& matrix, int index) {
   const auto [tap, chunk] = divide(index, matrix.chunks);
   const auto [row, column] = divide(tap, matrix.columns.count);
-  return {row, column, chunk};
+  if (!matrix.even_rows) return {row, column, chunk};
+  return {row < matrix.even_rows ? 2 * row : 2 * (row - matrix.even_rows) + 1, column, chunk};
 }
 
 // Bytes from the start of a window to the cell that a term multiplies.
 GPUCONV_DEVICE int term_offset(const FilterMatrix& matrix, const CellSource& source, int index) {
   const FilterTerm term = filter_term(matrix, index);
-  return (matrix.rows.first + term.row * matrix.rows.spacing) * source.row_pitch + term.chunk * source.chunk_pitch +
+  return row_offset(source, matrix.rows.first + term.row * matrix.rows.spacing) + term.chunk * source.chunk_pitch +
          column_offset(source, matrix.columns.first + term.column * matrix.columns.spacing);
 }
 
@@ -102,7 +103,7 @@ GPUCONV_DEVICE void stage_filter(const TiledForwardParams& p, int first_strip) {
 #pragma unroll
       for (int e = 0; e < kPerChunk<T>; ++e) {
         const FilterEntry entry = cell.entry(e);
-        values[i][e] = load_global<ElementBits<T>>(filter + entry.offset, entry.exists);
+        values[i][e] = load_global<ElementBits<T>>(step_bytes(filter, entry.offset, sizeof(T)), entry.exists);
       }
     }
 #pragma unroll

@@ -10,36 +10,38 @@
 
 namespace gpuconv {
 
-// [16-pixel tile][8-filter tile][fragment]
-using TaskSums = float[4][4][4];
-
 // The shared-memory addresses that one lane gives to ldmatrix.
 struct TaskOperands {
   const char* windows[4];
   const char* filter;  // The strip's first row.
+  int first_term, end_term;
 };
 
 // Adds one bundle's products to filter tiles kFirst to kFirst + kTiles.
 template <class Math, int kFirst, int kTiles>
 GPUCONV_DEVICE void multiply_bundle(const TiledForwardParams& p, const TaskOperands& operands, TaskSums& sums) {
   const int lane = threadIdx.x % kWarpSize, bundle = kFirst / kTiles * p.filter.chunks.value * p.source.chunk_pitch;
-  const int* terms = reinterpret_cast<const int*>(dynamic_shared() + p.terms_offset) + lane / 16;
-  const char* filter = operands.filter + 8 * kFirst * p.filter_pitch +
-                       (kTiles == 1 ? lane / 4 * p.filter_pitch + lane % 4 * 4
-                                    : (lane % 8 + lane / 16 * 8) * p.filter_pitch + lane / 8 % 2 * kCellBytes);
+  const int* terms = reinterpret_cast<const int*>(dynamic_shared() + p.terms_offset) + operands.first_term + lane / 16;
+  const char* filter = operands.filter + 8 * kFirst * p.filter_pitch + operands.first_term * kCellBytes;
+  // ldmatrix reads two filter tiles at once, and plain loads read an odd one.
+  const int pair = (lane % 8 + lane / 16 * 8) * p.filter_pitch + lane / 8 % 2 * kCellBytes;
+  const int odd = (8 * (kTiles - 1) + lane / 4) * p.filter_pitch + lane % 4 * 4;
   int offset = load_shared<int>(terms);
 #pragma unroll 1
-  for (int term = 0; term < p.padded_terms; term += 2, filter += 2 * kCellBytes) {
+  for (int term = operands.first_term; term < operands.end_term; term += 2, filter += 2 * kCellBytes) {
     typename Math::Fragment b[(kTiles + 1) / 2];
-    if constexpr (kTiles == 1) {
-      b[0] = Math::prepare({load_shared<unsigned>(filter), load_shared<unsigned>(filter + kCellBytes)});
-    }
 #pragma unroll
-    for (int n = 0; n < kTiles / 2; ++n) b[n] = Math::prepare(load_matrices<false>(filter + 16 * n * p.filter_pitch));
+    for (int n = 0; n < kTiles / 2; ++n) {
+      b[n] = Math::prepare(load_matrices<false>(filter + pair + 16 * n * p.filter_pitch));
+    }
+    if constexpr (kTiles % 2) {
+      b[kTiles / 2] =
+          Math::prepare({load_shared<unsigned>(filter + odd), load_shared<unsigned>(filter + odd + kCellBytes)});
+    }
     Chunk raw[4];
 #pragma unroll
     for (int m = 0; m < 4; ++m) raw[m] = load_matrices<false>(operands.windows[m] + (bundle + offset));
-    offset = load_shared<int>(terms + term + 2);
+    offset = load_shared<int>(terms += 2);
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
       const typename Math::Fragment a = Math::prepare(raw[m]);
@@ -53,7 +55,7 @@ GPUCONV_DEVICE void multiply_bundle(const TiledForwardParams& p, const TaskOpera
 template <class Math, int kTiles, int kFirst = 0>
 GPUCONV_DEVICE void multiply_strip(const TiledForwardParams& p, const TaskOperands& operands, TaskSums& sums) {
   multiply_bundle<Math, kFirst, kTiles>(p, operands, sums);
-  if constexpr (kFirst + kTiles < 4) {
+  if constexpr (kFirst + 2 * kTiles <= 4) {
     if (8 * (kFirst + kTiles) < p.strips.width.value) multiply_strip<Math, kTiles, kFirst + kTiles>(p, operands, sums);
   }
 }
@@ -64,7 +66,10 @@ GPUCONV_DEVICE TaskOperands task_operands(const TiledForwardParams& p, const For
                                           const char* cells, const char* filter) {
   const int lane = threadIdx.x % kWarpSize, row = lane % 16;
   const int pixel = pool ? row % 8 * 2 + (row / 8 ^ row / 4 % 2) : row;
-  TaskOperands operands = {{}, filter};
+  TaskOperands operands = {{}, filter, 0, p.padded_terms};
+  // The terms that meet only holes are left out. One of them may remain, to fill a step.
+  if (p.grid.row_phases > 1 && task.tile.row_phase == p.even_phase) operands.end_term = p.even_terms;
+  if (p.grid.row_phases > 1 && task.tile.row_phase != p.even_phase) operands.first_term = p.even_terms & ~1;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const TilePixel own = tile_pixel(p.grid, task.tile, task.first_pixel + (pool ? 0 : 32 * half) + lane);
@@ -92,7 +97,8 @@ GPUCONV_DEVICE bool any_not_finite(const TaskSums& sums) {
 }
 
 template <class Math, class Layer>
-GPUCONV_DEVICE void run_task(const TiledForwardParams& p, const ForwardTask& task, const char* cells, int local_strip) {
+GPUCONV_DEVICE void run_task(const TiledForwardParams& p, const ForwardTask& task, const char* cells, int local_strip,
+                             float* staged) {
   char* shared = dynamic_shared();
   const bool pool = Layer::kPools && p.pool;
   const TaskOperands operands = task_operands(
@@ -103,6 +109,8 @@ GPUCONV_DEVICE void run_task(const TiledForwardParams& p, const ForwardTask& tas
     multiply_strip<Math, 1>(p, operands, sums);
   } else if (p.strips.bundle_filters <= 16) {
     multiply_strip<Math, 2>(p, operands, sums);
+  } else if (p.strips.width.value == 24) {
+    multiply_strip<Math, 3>(p, operands, sums);
   } else {
     multiply_strip<Math, 4>(p, operands, sums);
   }
@@ -110,15 +118,7 @@ GPUCONV_DEVICE void run_task(const TiledForwardParams& p, const ForwardTask& tas
   if constexpr (Layer::kPools) {
     if (pool) Layer::pool(sums, p.before_pool);
   }
-  float* staged = reinterpret_cast<float*>(shared + p.staging_offset + threadIdx.x / kWarpSize * kStagedBytes);
-  const int end = min(task.first_pixel + (pool ? 32 : 64), p.grid.pixels);
-#pragma unroll 1
-  for (int first = task.first_pixel; first < end; first += 32) {
-    Layer::store(p, task, first, staged, sums);
-    __syncwarp();  // The staged sums are read.
-#pragma unroll
-    for (int i = 0; i < 32; ++i) sums[i / 16][i / 4 % 4][i % 4] = sums[2 + i / 16][i / 4 % 4][i % 4];
-  }
+  Layer::store(p, task, staged, sums);
 }
 
 // What a block keeps for all of its tiles: the filter, the bias, and each term's offset in a window.
@@ -151,14 +151,17 @@ __device__ void tiled_forward(const TiledForwardParams& p) {
     Layer::load(CellRegion<T>(p.source, tile, first_bundle * p.filter.chunks.value * kPerChunk<T>, stage));
     if (is_first) stage_constants<Layer, T>(p, first_strip);
   };
-  const auto compute = [&](const GridTile& tile, int stage) {
+  const int warp = uniform_warp();
+  float* staged = reinterpret_cast<float*>(dynamic_shared() + p.staging_offset + warp * kStagedBytes);
+  const auto compute = [&](GridTile tile, int stage) {
 #pragma unroll 1
-    for (int index = threadIdx.x / kWarpSize; index < p.tasks; index += blockDim.x / kWarpSize) {
-      const auto [run, local] = divide(index, p.block_strips);
+    for (int index = warp; index < p.tasks; index += blockDim.x / kWarpSize) {
+      tile.row_phase = index >= p.phase_tasks;
+      const auto [run, local] = divide(index - tile.row_phase * p.phase_tasks, p.block_strips);
       const ForwardTask task = {tile, run * (64 >> p.pool), filter_strip(p.strips, first_strip + local)};
       const int chunk = (task.strip.bundle - first_bundle) * p.filter.chunks.value;
       if (task.strip.count <= 0) continue;
-      run_task<Math, Layer>(p, task, dynamic_shared() + stage + chunk * p.source.chunk_pitch, local);
+      run_task<Math, Layer>(p, task, dynamic_shared() + stage + chunk * p.source.chunk_pitch, local, staged);
     }
   };
   for_each_tile(p.grid, block.quotient, load, compute);

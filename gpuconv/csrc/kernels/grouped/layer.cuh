@@ -15,9 +15,9 @@ struct GroupedLayer {
 
   static GPUCONV_DEVICE void load(const CellRegion<T>& region) { load_cells(region); }
 
-  static GPUCONV_DEVICE void store(const TiledForwardParams& p, const ForwardTask& task, int first_pixel, float* staged,
+  static GPUCONV_DEVICE void store(const TiledForwardParams& p, const ForwardTask& task, float* staged,
                                    const TaskSums& sums) {
-    store_staged<T>(p, task, first_pixel, staged, sums);
+    p.channels_last ? store_task<T, true>(p, task, staged, sums) : store_task<T, false>(p, task, staged, sums);
   }
 };
 

@@ -16,23 +16,27 @@ struct CellAxis {
   int shift, spread;
 };
 
-// A tensor, and where its tiles lie in shared memory: [image][row][chunk][column % phases][column / phases].
+// A tensor, and where its tiles lie in shared memory:
+// [image][row / row_phases][row % row_phases][chunk][column % phases][column / phases].
 struct CellSource {
   TensorRef tensor;
   CellLoad load;
   PaddingMode padding_mode;
   int batch, channels;
   CellAxis rows, columns;
-  Divisor items, chunks, phases;
-  int pair_gap;                                                  // Columns between the two halves of a paired cell.
-  int offset, image_pitch, row_pitch, chunk_pitch, phase_pitch;  // Bytes.
+  Divisor items, chunks, row_phases, phases;
+  // Columns between the two halves of a paired cell.
+  int pair_gap;
+  int offset, image_pitch, window_pitch, row_pitch, chunk_pitch, phase_pitch;  // Bytes.
 };
 
 // Pixels, cut into tiles of images x rows x columns. A block keeps to one slice of the channels, and takes every
 // `workers`-th tile.
 struct TileGrid {
   int batch, height, width;
-  int images;
+  int images, tile_rows;
+  // A tile's pixels are counted one phase of the rows at a time. There are two where dgrad has a stride of 2.
+  int row_phases;
   Divisor rows, columns;
   int pixels;
   int window_pitch;  // Bytes between the windows of vertically adjacent pixels.
@@ -54,6 +58,7 @@ struct FilterMatrix {
   CellTaps rows, columns;
   Divisor chunks;
   int terms;
+  int even_rows;  // If not 0, this many even rows of taps come first, and then the odd ones.
   Divisor group_filters, bundle_groups;
   int group_channels, group_stride, filter_stride, channel_stride;
   // A stem's dgrad has a row per channel and stride phase: [outer channel][row phase][column phase][inner channel].
@@ -84,7 +89,8 @@ struct TiledForwardParams {
   Divisor block_strips;
   Divisor filter_line;  // The rows, for dgrad, or else the terms, of the block's filter matrix.
   int padded_terms;
-  int tasks, transposed, pool, channels_last, vector;
+  int even_phase, even_terms;  // With two phases of rows: the one that meets the even rows of taps, and their terms.
+  int phase_tasks, tasks, transposed, pool, channels_last, vector;
   int filter_offset, filter_pitch, bias_offset, terms_offset, staging_offset;  // Bytes of shared memory.
 };
 

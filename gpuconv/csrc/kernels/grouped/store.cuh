@@ -10,6 +10,9 @@ namespace gpuconv {
 constexpr int kStagedPitch = 36;  // Floats; 4 more than a row's 32, so that rows begin in different banks.
 constexpr int kStagedBytes = 32 * kStagedPitch * sizeof(float);
 
+// [16-pixel tile][8-filter tile][fragment]
+using TaskSums = float[4][4][4];
+
 // What a warp computes at a time: 64 pixels of a tile (32 columns of two rows when pooling) for one strip of filters.
 struct ForwardTask {
   GridTile tile;
@@ -20,13 +23,14 @@ struct ForwardTask {
 // Two 16-pixel tiles by four 8-filter tiles of sums, as [filter][pixel] or, for channels_last, as [pixel][filter].
 // There, each eight pixels are in the order 0, 4, 1, 5, ..., which keeps both writes and reads free of bank conflicts.
 template <bool kChannelsLast>
-GPUCONV_DEVICE void stage_sums(float* staged, const float (&sums)[4][4][4]) {
+GPUCONV_DEVICE void stage_tiles(float* staged, const float (&first)[4][4], const float (&second)[4][4]) {
   const int row = threadIdx.x % kWarpSize / 4, column = threadIdx.x % 4 * 2;
 #pragma unroll
   for (int eighth = 0; eighth < 4; ++eighth) {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
-      const Pack<float, 2> pair = {sums[eighth / 2][n][eighth % 2 * 2], sums[eighth / 2][n][eighth % 2 * 2 + 1]};
+      const float (&sums)[4] = eighth < 2 ? first[n] : second[n];
+      const Pack<float, 2> pair = {sums[eighth % 2 * 2], sums[eighth % 2 * 2 + 1]};
       if constexpr (kChannelsLast) {
         store_shared(staged + (8 * eighth + row % 4 * 2 + row / 4) * kStagedPitch + 8 * n + column, pair);
       } else {
@@ -34,6 +38,21 @@ GPUCONV_DEVICE void stage_sums(float* staged, const float (&sums)[4][4][4]) {
         store_shared(staged + (8 * n + column + 1) * kStagedPitch + 8 * eighth + row, pair[1]);
       }
     }
+  }
+}
+
+// Stages each half of a task's pixels in turn, and calls store(first_pixel) on it.
+template <bool kChannelsLast, class Store>
+GPUCONV_DEVICE void for_each_half(const TiledForwardParams& p, const ForwardTask& task, float* staged,
+                                  const TaskSums& sums, Store store) {
+  stage_tiles<kChannelsLast>(staged, sums[0], sums[1]);
+#pragma unroll 1
+  for (int first = task.first_pixel;; first += 32) {
+    __syncwarp();  // The staged sums are written.
+    store(first);
+    __syncwarp();  // The staged sums are read.
+    if (first > task.first_pixel || p.pool || first + 32 >= p.grid.pixels) return;
+    stage_tiles<kChannelsLast>(staged, sums[2], sums[3]);
   }
 }
 
@@ -53,42 +72,53 @@ GPUCONV_DEVICE void store_vectors(const TiledForwardParams& p, const float* stag
                                   int filters) {
   constexpr int kLanes = kWarpSize / kVector;  // Along a staged row.
   const int column = threadIdx.x % kLanes * kVector, first_row = threadIdx.x % kWarpSize / kLanes;
-  int offset = kChannelsLast ? 0 : __shfl_sync(kFullWarp, lane_offset, column);
+  const int column_pixel = kChannelsLast ? 0 : __shfl_sync(kFullWarp, lane_offset, column);
+  const auto for_row = [&](int row, auto store) {
+    const int filter = kChannelsLast ? column : row;
+    const int pixel =
+        kChannelsLast ? __shfl_sync(kFullWarp, lane_offset, (row & 24) + row % 8 / 2 + row % 2 * 4) : column_pixel;
+    store(load_staged<kVector>(staged + row * kStagedPitch + column),
+          pixel + (kChannelsLast ? filter : filter * int(p.output.c)), pixel >= 0 && filter < filters);
+  };
+  if (p.epilogue.residual.data || p.epilogue.activation != Activation::none) {
 #pragma unroll 1
-  for (int done = 0; done < (kChannelsLast ? kWarpSize : filters); done += kVector) {
-    const int row = done + first_row, filter = kChannelsLast ? column : row;
-    if constexpr (kChannelsLast) offset = __shfl_sync(kFullWarp, lane_offset, (row & 24) + row % 8 / 2 + row % 2 * 4);
-    store_outputs<T>(load_staged<kVector>(staged + row * kStagedPitch + column), p.epilogue, p.output.data,
-                     corner + (offset + filter * int(p.output.c)), offset >= 0 && filter < filters);
+    for (int done = 0; done < (kChannelsLast ? kWarpSize : filters); done += kVector) {
+      for_row(done + first_row, [&](const Pack<float, kVector>& sums, int offset, bool active) {
+        store_outputs<T>(sums, p.epilogue, p.output.data, corner + offset, active);
+      });
+    }
+    return;
+  }
+  // With nothing left to do but round, a short unrolled loop halves the instructions.
+  T* output = static_cast<T*>(p.output.data) + corner;
+#pragma unroll(kVector < 4 ? 8 : 4)
+  for (int done = 0; done < kWarpSize; done += kVector) {
+    for_row(done + first_row, [&](const Pack<float, kVector>& sums, int offset, bool active) {
+      store_global(step_bytes(output, offset, sizeof(T)), narrow_all<T>(sums), active);
+    });
   }
 }
 
-// Stores the first two pixel tiles of `sums`, which begin `first_pixel` pixels into the task's tile.
-template <class T>
-GPUCONV_DEVICE void store_staged(const TiledForwardParams& p, const ForwardTask& task, int first_pixel, float* staged,
-                                 const float (&sums)[4][4][4]) {
-  const TensorRef& output = p.output;
-  const int lane = threadIdx.x % kWarpSize, filters = task.strip.count;
-  const TilePixel pixel = tile_pixel(p.grid, task.tile, first_pixel + (lane << p.pool));
-  const int offset =
-      pixel.exists && lane << p.pool < kWarpSize
-          ? pixel.image * int(output.n) + pixel.row * int(output.h) + (pixel.column >> p.pool) * int(output.w)
-          : -1;
-  const int64 corner = task.tile.image * output.n + task.strip.first * output.c +
-                       task.tile.row * p.grid.rows.value * output.h +
-                       (task.tile.column * p.grid.columns.value >> p.pool) * output.w;
+template <class T, bool kChannelsLast>
+GPUCONV_DEVICE void store_task(const TiledForwardParams& p, const ForwardTask& task, float* staged,
+                               const TaskSums& sums) {
   constexpr int kWidest = kPerChunk<T>;
-  if (p.channels_last) {
-    stage_sums<true>(staged, sums);
-    __syncwarp();  // The staged sums are written.
-    if (p.vector == kWidest) return store_vectors<T, kWidest, true>(p, staged, corner, offset, filters);
-    return store_vectors<T, 1, true>(p, staged, corner, offset, filters);
-  }
-  stage_sums<false>(staged, sums);
-  __syncwarp();  // The staged sums are written.
-  if (p.vector == kWidest) return store_vectors<T, kWidest, false>(p, staged, corner, offset, filters);
-  if (p.vector == kWidest / 2) return store_vectors<T, kWidest / 2, false>(p, staged, corner, offset, filters);
-  store_vectors<T, 1, false>(p, staged, corner, offset, filters);
+  const TensorRef& output = p.output;
+  const int own = threadIdx.x % kWarpSize << p.pool, filters = task.strip.count;
+  const int64 corner = task.tile.image * output.n +
+                       (task.strip.first * int(output.c) + task.tile.row * p.grid.tile_rows * int(output.h) +
+                        (task.tile.column * p.grid.columns.value >> p.pool) * int(output.w));
+  for_each_half<kChannelsLast>(p, task, staged, sums, [&](int first_pixel) {
+    const TilePixel pixel = tile_pixel(p.grid, task.tile, first_pixel + own);
+    const int place =
+        pixel.image * int(output.n) + pixel.row * int(output.h) + (pixel.column >> p.pool) * int(output.w);
+    const int offset = pixel.exists && own < kWarpSize ? place : -1;
+    if (p.vector == kWidest) return store_vectors<T, kWidest, kChannelsLast>(p, staged, corner, offset, filters);
+    if constexpr (!kChannelsLast) {
+      if (p.vector == kWidest / 2) return store_vectors<T, kWidest / 2, false>(p, staged, corner, offset, filters);
+    }
+    store_vectors<T, 1, kChannelsLast>(p, staged, corner, offset, filters);
+  });
 }
 
 // The place in the output of a pixel and a row of the filter matrix.
@@ -101,7 +131,7 @@ GPUCONV_DEVICE OutputPlace output_place(const TiledForwardParams& p, const GridT
                                         const RowOutput& row) {
   const TilePixel pixel = tile_pixel(p.grid, tile, index);
   const int h =
-      (tile.row * p.grid.rows.value + pixel.row) * p.filter.row_phases.value + row.row_phase + p.rows.first_output;
+      (tile.row * p.grid.tile_rows + pixel.row) * p.filter.row_phases.value + row.row_phase + p.rows.first_output;
   const int w = ((tile.column * p.grid.columns.value + pixel.column) >> p.pool) * p.filter.column_phases.value +
                 row.column_phase + p.columns.first_output;
   return {tile.image + pixel.image, row.channel, h, w,

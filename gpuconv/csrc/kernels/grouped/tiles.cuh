@@ -12,9 +12,13 @@ constexpr int kCellBytes = 16;
 // 0 <= i < size, in one comparison.
 GPUCONV_DEVICE bool is_below(int i, int size) { return unsigned(i) < unsigned(size); }
 
+// The shuffle tells the compiler that a warp agrees on it, and so on every branch that depends on it.
+GPUCONV_DEVICE int uniform_warp() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
+
 // A tile's first image, and its place among the tiles of that image.
 struct GridTile {
   int image, row, column;
+  int row_phase;
 };
 
 // A pixel, counted from its tile's corner.
@@ -26,20 +30,27 @@ struct TilePixel {
 GPUCONV_DEVICE GridTile grid_tile(const TileGrid& grid, int index) {
   const auto [upper, column] = divide(index, grid.column_tiles);
   const auto [image, row] = divide(upper, grid.row_tiles);
-  return {image * grid.images, row, column};
+  return {image * grid.images, row, column, 0};
 }
 
 // An index past the tile's end stands on its last pixel.
 GPUCONV_DEVICE TilePixel tile_pixel(const TileGrid& grid, const GridTile& tile, int index) {
   const auto [upper, column] = divide(min(index, grid.pixels - 1), grid.columns);
-  const auto [image, row] = divide(upper, grid.rows);
+  const auto [image, line] = divide(upper, grid.rows);
+  const int row = line * grid.row_phases + tile.row_phase;
   return {image, row, column,
-          index < grid.pixels && tile.image + image < grid.batch && tile.row * grid.rows.value + row < grid.height &&
+          index < grid.pixels && tile.image + image < grid.batch && tile.row * grid.tile_rows + row < grid.height &&
               tile.column * grid.columns.value + column < grid.width};
 }
 
 GPUCONV_DEVICE int window_offset(const TileGrid& grid, const CellSource& source, const TilePixel& pixel) {
   return pixel.image * source.image_pitch + pixel.row * grid.window_pitch + pixel.column * kCellBytes;
+}
+
+// Every pixel's first row can be placed freely, so that runs of pixels go on through the banks from row to row.
+GPUCONV_DEVICE int row_offset(const CellSource& source, int row) {
+  const auto [window, phase] = divide(row, source.row_phases);
+  return window * source.window_pitch + phase * source.row_pitch;
 }
 
 // Columns are sorted by stride phase, so that a tap's cells for adjacent pixels are adjacent too.

@@ -142,7 +142,7 @@ template <class Math, template <class> class LayerOf, int kTiles>
 __device__ void tiled_wgrad(const TiledWgradParams& p) {
   using T = typename Math::Element;
   using Layer = LayerOf<T>;
-  const Division block = divide(blockIdx.x, p.grid.slices), warp = divide(threadIdx.x / kWarpSize, p.block_tasks);
+  const Division block = divide(blockIdx.x, p.grid.slices), warp = divide(uniform_warp(), p.block_tasks);
   const int first_task = block.remainder * p.block_tasks.value, part = warp.quotient;
   const FilterStrip first = wgrad_task<T>(p, first_task).strip;
   const WgradTask task = wgrad_task<T>(p, first_task + warp.remainder);

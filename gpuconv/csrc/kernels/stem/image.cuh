@@ -51,10 +51,10 @@ struct PackedPairReader {
   }
 };
 
-// Each thread reads four items before it writes any, to keep their loads in flight together.
+// Each thread reads several items before it writes any, to keep their loads in flight together.
 template <class Reader, class T>
 GPUCONV_DEVICE void gather_image(const CellRegion<T>& region) {
-  constexpr int kBatch = 4;
+  constexpr int kBatch = sizeof(typename Reader::Values) > 16 ? 3 : 5;
   const int items = region.source.items.value;
 #pragma unroll 1
   for (int first = threadIdx.x; first < items; first += kBatch * blockDim.x) {

@@ -9,12 +9,10 @@ from gpuconv.plan.cost import MEMORY_LATENCY, ceil_div, predict, round_up
 from gpuconv.plan.device import REGISTERS_PER_SM, Device
 from gpuconv.plan.epilogue import epilogue, output_vector
 from gpuconv.plan.families.grouped.lowering import CELL_BYTES, Lowering, filter_matrix, filter_strips
-from gpuconv.plan.families.grouped.tiling import CellTile, Tiling, cut, share_out, tile_grid, window_tile
+from gpuconv.plan.families.grouped.tiling import CellTile, Costs, Tiling, cut, share_out, tile_grid, window_tile
 from gpuconv.plan.precision import MATHS
 from gpuconv.plan.structs import tensor_ref
 from gpuconv.plan.types import Candidate, Plan, Variant
-from gpuconv.shapes.conv import ConvProblem
-from gpuconv.shapes.view import View
 
 WARPS = 4
 THREADS = 32 * WARPS
@@ -28,7 +26,7 @@ def forward_variants(name: str, family: str, header: str, layer: str) -> dict[st
     return {
         key: Variant(
             f"{name}_{key}", family, header, f"tiled_forward<{math}, {layer}>", "TiledForwardParams", THREADS,
-            min_blocks=3 if key == "float32" else 4,
+            min_blocks=2 if key == "float32" else 4,
         )
         for key, math in MATHS.items()
     }  # fmt: skip
@@ -61,14 +59,15 @@ def _slice(lowering: Lowering, is_small: bool) -> Slice:
     if per_bundle == 1:
         # Channels_last bundles that end inside a sector go two to a block.
         strips = 2 if lowering.chunks % 2 and bundles > 1 and lowering.source.strides[1] == 1 else 1
-        return Slice(STRIP, 1, 1, strips, strips * lowering.chunks, ceil_div(bundles, strips), pitch)
+        return Slice(round_up(filters, 8), 1, 1, strips, strips * lowering.chunks, ceil_div(bundles, strips), pitch)
     parts = ceil_div(per_bundle, 1 if is_small else max(min(_FILTER_BYTES // (STRIP * pitch), WARPS), 1))
     strips = ceil_div(per_bundle, parts)
     return Slice(STRIP, 1, parts * strips, strips, lowering.chunks, bundles * parts, pitch)
 
 
-def _output(problem: ConvProblem) -> View:
-    return problem.x if problem.pass_ == "dgrad" else problem.y
+def _tasks(lowering: Lowering, filters: Slice, tiling: Tiling) -> int:
+    phases = lowering.row_phases
+    return phases * ceil_div(tiling.pixels // phases, 64 >> lowering.problem.pool) * filters.strips
 
 
 def _vector(lowering: Lowering, tiling: Tiling, channels_last: bool) -> int:
@@ -80,7 +79,7 @@ def _vector(lowering: Lowering, tiling: Tiling, channels_last: bool) -> int:
     if channels_last:
         return output_vector(problem, 1)
     columns = tiling.columns >> problem.pool
-    if tiling.column_tiles > 1:
+    if tiling.column_tiles > 1 or lowering.row_phases > 1:
         return gcd(output_vector(problem, 3), columns)
     return gcd(output_vector(problem, 3, 2), tiling.rows * columns)
 
@@ -88,7 +87,7 @@ def _vector(lowering: Lowering, tiling: Tiling, channels_last: bool) -> int:
 def _plan(
     lowering: Lowering, variant: Variant, filters: Slice, tiling: Tiling, tile: CellTile, stages: int, workers: int
 ) -> Plan:
-    problem, output = lowering.problem, _output(lowering.problem)
+    problem, output = lowering.problem, lowering.result
     transposed = problem.pass_ == "dgrad"
     channels_last = output.strides[1] == 1 and output.shape[1] > 1
     inner = lowering.group_filters if channels_last else 1
@@ -101,6 +100,7 @@ def _plan(
     )  # fmt: skip
     commutes = problem.activation in _MONOTONIC or (problem.activation == "leaky_relu" and problem.negative_slope > 0)
     early = problem.pool and not commutes
+    tasks = _tasks(lowering, filters, tiling)
     bias_offset = stages * tile.nbytes + filters.nbytes + _STAGING_BYTES
     launch = variant.launch(
         workers * filters.slices,
@@ -119,7 +119,10 @@ def _plan(
         block_strips=filters.strips,
         filter_line=filters.strips * filters.width if transposed else round_up(lowering.terms, 2),
         padded_terms=round_up(lowering.terms, 2),
-        tasks=ceil_div(tiling.pixels, 64 >> problem.pool) * filters.strips,
+        even_phase=lowering.rows.padding % 2,
+        even_terms=lowering.even_rows * lowering.columns.taps * lowering.chunks,
+        phase_tasks=tasks // lowering.row_phases,
+        tasks=tasks,
         transposed=transposed,
         pool=problem.pool,
         channels_last=channels_last,
@@ -142,7 +145,7 @@ def _task_cycles(lowering: Lowering, filters: Slice, variant: Variant, device: D
     """Shared-memory wavefronts or tensor-core cycles, whichever are more, and then the stores."""
     wavefronts = 16 * filters.strip_bundles + filters.width // 4
     products = filters.width // 2 * (3 if variant.name.endswith("float32") else 1)
-    return ceil_div(lowering.terms, 2) * max(wavefronts, products * device.mma_cycles) + 200
+    return ceil_div(lowering.terms, 2 * lowering.row_phases) * max(wavefronts, products * device.mma_cycles) + 200
 
 
 def forward_candidates(lowering: Lowering, variant: Variant, device: Device) -> Iterator[Candidate]:
@@ -157,13 +160,16 @@ def forward_candidates(lowering: Lowering, variant: Variant, device: Device) -> 
     task_cycles, constant_bytes = _task_cycles(lowering, filters, variant, device), _constant_bytes(filters)
     setup = MEMORY_LATENCY * ceil_div(filters.nbytes, 4 * THREADS * CELL_BYTES)
     traffic = problem.x.nbytes + problem.y.nbytes + problem.w.nbytes
+    costs = Costs(
+        filters.chunks, filters.strips * filters.width, filters.strips * task_cycles / step, step, constant_bytes
+    )
     found = 0
     for tasks in (16, 8, 4, 2):
-        if tasks > (8 * filters.strips if lowering.stem else 8) or tasks > max(tasks_per_sm // 4, WARPS):
+        if tasks > 8 * filters.strips or tasks > max(tasks_per_sm // 4, WARPS):
             continue
-        tiling = cut(lowering, max(tasks // filters.strips, 1) * step, step)
+        tiling = cut(lowering, max(tasks // filters.strips, 1) * step, costs, device)
         tile = window_tile(lowering, tiling, filters.chunks)
-        tasks = ceil_div(tiling.pixels, step) * filters.strips
+        tasks = _tasks(lowering, filters, tiling)
         if tile.nbytes + constant_bytes > device.shared_per_block or tiling.tiles * filters.slices >= 2**30:
             continue
         for stages in (1, 2) if tile.load == "copy" else (1,):
@@ -176,7 +182,7 @@ def forward_candidates(lowering: Lowering, variant: Variant, device: Device) -> 
             stalls = tile.latency(THREADS, stages) + (round_up(tasks, WARPS) - tasks / 2) * task_cycles
             seconds = predict(
                 device, blocks=workers * filters.slices, resident=resident, traffic=traffic,
-                busy=turns * (tasks * task_cycles + tile.cycles), waiting=setup + turns * stalls,
+                busy=filters.nbytes / 16 + turns * (tasks * task_cycles + tile.cycles), waiting=setup + turns * stalls,
             )  # fmt: skip
             yield Candidate(variant, seconds, partial(_plan, lowering, variant, filters, tiling, tile, stages, workers))
         found += 1

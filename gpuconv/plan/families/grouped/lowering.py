@@ -48,6 +48,11 @@ class Lowering(NamedTuple):
         return self.problem.y if self.problem.pass_ == "dgrad" else self.problem.x
 
     @property
+    def result(self) -> View:
+        """The tensor that the pixels belong to."""
+        return self.problem.x if self.problem.pass_ == "dgrad" else self.problem.y
+
+    @property
     def bundles(self) -> int:
         return ceil_div(self.problem.groups, self.bundle_groups)
 
@@ -59,6 +64,15 @@ class Lowering(NamedTuple):
     @property
     def bundle_filters(self) -> int:
         return self.bundle_groups * self.group_filters * self.phases[0] * self.phases[1]
+
+    @property
+    def row_phases(self) -> int:
+        """2 if every other row of taps meets only the holes between the source's rows."""
+        return 2 if self.rows.spread == 2 and self.rows.spacing % 2 else 1
+
+    @property
+    def even_rows(self) -> int:
+        return ceil_div(self.rows.taps, 2) if self.row_phases == 2 else 0
 
     @property
     def terms(self) -> int:
@@ -117,6 +131,7 @@ def filter_matrix(lowering: Lowering, role: str, w: View, firsts: tuple[int, int
         "columns": columns,
         "chunks": lowering.chunks,
         "terms": lowering.terms,
+        "even_rows": lowering.even_rows,
         "group_filters": lowering.group_filters,
         "bundle_groups": lowering.bundle_groups,
         "group_channels": lowering.group_channels,

@@ -1,12 +1,15 @@
 """Cutting the pixels into tiles, and laying a tile out in shared memory."""
 
-from math import ceil, lcm
+from math import ceil, inf, lcm
 from typing import Any, NamedTuple
 
 from gpuconv.plan.cost import MEMORY_LATENCY, ceil_div, round_up
+from gpuconv.plan.device import Device
 from gpuconv.plan.families.grouped.lowering import CELL_BYTES, INDEX_LIMIT, Axis, Lowering
 from gpuconv.plan.structs import tensor_ref
 from gpuconv.shapes.view import View
+
+SECTOR_BYTES = 32
 
 
 class Tiling(NamedTuple):
@@ -22,29 +25,55 @@ class Tiling(NamedTuple):
         return self.images * self.rows * self.columns
 
 
-def cut(lowering: Lowering, pixels: int, step: int) -> Tiling:
-    """The tiles of about `pixels` pixels, computed `step` at a time, that load and compute the least."""
+class Costs(NamedTuple):
+    """What a block does for each pixel."""
+
+    chunks: int  # of the source
+    filters: int
+    cycles: float
+    step: int  # pixels that are computed at once
+    other_bytes: int  # of shared memory, besides the source's tile
+
+
+def _cycles(lowering: Lowering, tiling: Tiling, costs: Costs, device: Device) -> float:
+    rows, columns, source, result = lowering.rows, lowering.columns, lowering.source, lowering.result
+    lines = tiling.images * ((tiling.rows - 1) * rows.stride + rows.span) / rows.spread
+    cells = ((tiling.columns - 1) * columns.stride + columns.span) / columns.spread
+    # Pitches add about a tenth.
+    shared_bytes = 1.1 * lines * cells * rows.spread * columns.spread * costs.chunks * CELL_BYTES + costs.other_bytes
+    resident = min(device.shared_per_sm // shared_bytes, 4)
+    if not resident:
+        return inf
+    phases = lowering.row_phases
+    cycles = lines * cells * (0.6 + 0.4 * costs.chunks)
+    cycles += phases * round_up(tiling.pixels // phases, costs.step) * costs.cycles
+    if tiling.column_tiles > 1:  # An NCHW row that is cut shares the sectors at its ends with other tiles.
+        if source.strides[3] == 1:
+            cycles += 3 * lines * min(source.shape[1], costs.chunks * CELL_BYTES // source.itemsize)
+        if result.strides[3] == 1 and result.strides[2] * result.itemsize % SECTOR_BYTES:
+            cycles += 4 * tiling.rows * costs.filters
+    return tiling.tiles * cycles * (1 + 1 / resident)  # Other blocks work while one waits for its tile.
+
+
+def cut(lowering: Lowering, pixels: int, costs: Costs, device: Device) -> Tiling:
+    """The tiles of about `pixels` pixels that take the least work."""
     problem, rows, columns = lowering[:3]
-    batch, height, width = problem.x.shape[0], rows.pixels, columns.pixels
+    batch, height, width = problem.x.shape[0], round_up(rows.pixels, lowering.row_phases), columns.pixels
     image_stride = max(abs(problem.x.strides[0]), abs(problem.y.strides[0]), 1)
+    images = max(min(pixels // (height * width), batch, INDEX_LIMIT // image_stride), 1)
     # Every tile must begin on a whole sector of the output, and on a whole word of the source.
     multiple = lcm(16, 2 * columns.spread)
     options = []
     for across in (width, 7 * multiple, 4 * multiple, 2 * multiple, multiple):
-        if across > width or across > max(pixels // 2, multiple):
+        if across > width or across > max(pixels // rows.spread, multiple):
             continue
-        down = max(pixels // across // rows.spread, 1) * rows.spread
+        down = max(pixels * 33 // 32 // across // rows.spread, 1) * rows.spread
         row_tiles, column_tiles = ceil_div(height, down), ceil_div(width, across)
         down = height if row_tiles == 1 else round_up(ceil_div(height, row_tiles), rows.spread)
-        images = max(min(pixels // (height * width), batch, INDEX_LIMIT // image_stride), 1)
         tiles = ceil_div(batch, images) * row_tiles * column_tiles
-        # A row that is cut also costs the sectors that its ends share with the next tile.
-        loaded = (down + (rows.span - 1) / rows.stride) * (
-            across + (columns.span + 3) / columns.stride * (across < width)
-        )
-        cost = tiles * (images * loaded + round_up(images * down * across, step))
-        options.append((cost, Tiling(images, down, across, row_tiles, column_tiles, tiles)))
-    return min(options)[1]
+        options.append(Tiling(images, down, across, row_tiles, column_tiles, tiles))
+    # If none seems to fit, the narrowest comes closest.
+    return min(reversed(options), key=lambda tiling: _cycles(lowering, tiling, costs, device))
 
 
 class Cover(NamedTuple):
@@ -97,10 +126,12 @@ class CellTile(NamedTuple):
     columns: Cover
     images: int
     chunks: int
+    row_phases: int
     phases: int
     phase_pitch: int
     chunk_pitch: int
     row_pitch: int
+    window_pitch: int
     image_pitch: int
     nbytes: int
 
@@ -123,7 +154,7 @@ class CellTile(NamedTuple):
     def struct(self, role: str, offset: int = 0, padding_mode: str = "zeros", pair_gap: int = 0) -> dict[str, Any]:
         """The `CellSource` struct."""
         fields = "size", "advance", "start", "step", "count", "shift", "spread"
-        pitches = "image_pitch", "row_pitch", "chunk_pitch", "phase_pitch"
+        pitches = "image_pitch", "window_pitch", "row_pitch", "chunk_pitch", "phase_pitch"
         return {
             "tensor": tensor_ref(role, self.view),
             "load": self.load,
@@ -133,6 +164,7 @@ class CellTile(NamedTuple):
             "rows": dict(zip(fields, self.rows, strict=False)),
             "columns": dict(zip(fields, self.columns, strict=False)),
             "chunks": self.chunks,
+            "row_phases": self.row_phases,
             "phases": self.phases,
             "items": self.items,
             "pair_gap": pair_gap,
@@ -148,6 +180,11 @@ def _chunk_pitch(cells: int, chunks: int, itemsize: int) -> int:
     return cells | (chunks > 1)
 
 
+def _padded(pitch: int, times: int, pixels: int) -> int:
+    """The least pitch from this one on, `times` of which pass as many banks as `pixels` cells do, if any does."""
+    return pitch + (pixels - times * pitch) // times % (8 // times)
+
+
 def window_tile(lowering: Lowering, tiling: Tiling, chunks: int) -> CellTile:
     """The source's cells that a tile's windows cover."""
     problem, rows, columns = lowering[:3]
@@ -158,13 +195,14 @@ def window_tile(lowering: Lowering, tiling: Tiling, chunks: int) -> CellTile:
     phase_pitch = ceil_div(across.extent, columns.stride)
     chunk_pitch = _chunk_pitch(phase_pitch * columns.stride, chunks, view.itemsize)
     # Eight successive pixels lie in different banks even where they run on into the next row or image.
-    least = chunks * chunk_pitch
-    row_pitch = next((p for p in range(least, least + 8) if (p * rows.stride - tiling.columns) % 8 == 0), least)
-    image_pitch = down.extent * row_pitch
-    image_pitch += (tiling.rows * tiling.columns - image_pitch) % 8
-    pitches = phase_pitch, chunk_pitch, row_pitch, image_pitch
+
+    row_pitch, row_phases = chunks * chunk_pitch, rows.stride // 2 if problem.pool else rows.stride
+    window_pitch = _padded(row_phases * row_pitch, lowering.row_phases * rows.stride // row_phases, tiling.columns)
+    extent = (down.extent - 1) // row_phases * window_pitch + ((down.extent - 1) % row_phases + 1) * row_pitch
+    image_pitch = _padded(extent, 1, tiling.rows // lowering.row_phases * tiling.columns)
+    pitches = phase_pitch, chunk_pitch, row_pitch, window_pitch, image_pitch
     nbytes = tiling.images * image_pitch * CELL_BYTES
-    return CellTile(view, load, down, across, tiling.images, chunks, columns.stride, *pitches, nbytes)
+    return CellTile(view, load, down, across, tiling.images, chunks, row_phases, columns.stride, *pitches, nbytes)
 
 
 def pixel_tile(view: View, tiling: Tiling, chunks: int, room: int) -> CellTile:
@@ -173,8 +211,8 @@ def pixel_tile(view: View, tiling: Tiling, chunks: int, room: int) -> CellTile:
     load = _load(view, columns, True, False)
     down, across = _cover(rows, tiling.rows, True), _cover(columns, tiling.columns, True, 1 + (load == "channel_words"))
     chunk_pitch = _chunk_pitch(round_up(tiling.pixels, 16), chunks, view.itemsize)
-    pitches = 0, chunk_pitch, tiling.columns, tiling.rows * tiling.columns
-    return CellTile(view, load, down, across, tiling.images, chunks, 1, *pitches, room * chunk_pitch * CELL_BYTES)
+    pitches = 0, chunk_pitch, 0, tiling.columns, tiling.rows * tiling.columns
+    return CellTile(view, load, down, across, tiling.images, chunks, 1, 1, *pitches, room * chunk_pitch * CELL_BYTES)
 
 
 def share_out(tiles: int, slices: int, blocks: int) -> tuple[int, int]:
@@ -189,8 +227,11 @@ def tile_grid(lowering: Lowering, tiling: Tiling, tile: CellTile, **schedule: in
         "batch": lowering.source.shape[0],
         "height": lowering.rows.pixels,
         "width": lowering.columns.pixels,
-        "pixels": tiling.pixels,
-        "window_pitch": lowering.rows.stride * tile.row_pitch * CELL_BYTES,
         **tiling._asdict(),
+        "tile_rows": tiling.rows,
+        "row_phases": lowering.row_phases,
+        "rows": tiling.rows // lowering.row_phases,
+        "pixels": tiling.pixels // lowering.row_phases,
+        "window_pitch": lowering.rows.stride // tile.row_phases * tile.window_pitch * CELL_BYTES,
         **schedule,
     }

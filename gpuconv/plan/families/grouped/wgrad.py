@@ -8,7 +8,16 @@ from gpuconv.plan.cost import ceil_div, predict, round_up
 from gpuconv.plan.device import REGISTERS_PER_SM, Device
 from gpuconv.plan.epilogue import WORKSPACE_BYTES, combine, combine_seconds
 from gpuconv.plan.families.grouped.lowering import CELL_BYTES, Lowering, filter_matrix, filter_strips
-from gpuconv.plan.families.grouped.tiling import CellTile, Tiling, cut, pixel_tile, share_out, tile_grid, window_tile
+from gpuconv.plan.families.grouped.tiling import (
+    CellTile,
+    Costs,
+    Tiling,
+    cut,
+    pixel_tile,
+    share_out,
+    tile_grid,
+    window_tile,
+)
 from gpuconv.plan.precision import MATHS
 from gpuconv.plan.structs import Pointer
 from gpuconv.plan.types import Candidate, Plan, Variant
@@ -128,8 +137,10 @@ def wgrad_candidates(lowering: Lowering, variant: Variant, width: int, device: D
     products = _TERM_TILES * width // 8 * (3 if variant.name.endswith("float32") else 1)
     pixel_cycles = max(4 * _TERM_TILES + width // 4, products * device.mma_cycles) * problem.x.itemsize / 32
     traffic = problem.x.nbytes + problem.y.nbytes
+    filters = work.y_chunks * CELL_BYTES // problem.y.itemsize
+    costs = Costs(work.x_chunks, filters, pixel_cycles * work.tasks, 16, CELL_BYTES * work.y_room * pixels)
     for target in (pixels, pixels // 2):
-        tiling = cut(lowering, target, 16)
+        tiling = cut(lowering, target, costs, device)
         x, y = window_tile(lowering, tiling, work.x_chunks), pixel_tile(problem.y, tiling, work.y_chunks, work.y_room)
         for stages in (1, 2) if y.load == "copy" else (1,):
             shared = stages * _stage_bytes(tiling, x, y) + CELL_BYTES
@@ -138,7 +149,7 @@ def wgrad_candidates(lowering: Lowering, variant: Variant, width: int, device: D
             resident = device.resident_blocks(threads, shared, REGISTERS_PER_SM // (threads * variant.min_blocks))
             blocks = min(resident * device.sms, most_workers * work.slices)
             workers, turns = share_out(tiling.tiles, work.slices, blocks)
-            multiplying = round_up(tiling.pixels, 16) * pixel_cycles * work.tasks
+            multiplying = round_up(tiling.pixels, 16) * costs.cycles
             stalls = max(x.latency(threads, stages), y.latency(threads, stages)) + multiplying / 2
             seconds = predict(
                 device, blocks=workers * work.slices, resident=resident, traffic=traffic,
