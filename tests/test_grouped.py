@@ -67,9 +67,11 @@ def test_a_dense_layer_of_few_channels_is_one_group(device, pass_, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_fprop_adds_a_residual_and_activates(device, layout):
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu"])
+def test_fprop_adds_a_residual_and_activates(device, layout, residual, activation):
     case = grouped(2, 6, 24, 2)
-    check_pass(case, "fprop", device, torch.float16, layout, only=["grouped"], residual=True, activation="leaky_relu")
+    check_pass(case, "fprop", device, torch.float16, layout, only=["grouped"], residual=residual, activation=activation)
 
 
 @pytest.mark.parametrize("precision", MATHS)

@@ -89,10 +89,10 @@ GPUCONV_DEVICE void start_from_bias(TaskSums& sums, const float* bias) {
   }
 }
 
-GPUCONV_DEVICE bool any_not_finite(const TaskSums& sums) {
+GPUCONV_DEVICE bool any_not_finite(TaskSums& sums) {
   float zeros[4] = {};  // Zero times a value that is not finite is NaN.
 #pragma unroll
-  for (int i = 0; i < 64; ++i) zeros[i % 4] = fmaf(sums[i / 16][i / 4 % 4][i % 4], 0.0f, zeros[i % 4]);
+  for (int i = 0; i < 64; ++i) zeros[i % 4] = fmaf(sum_at(sums, i), 0.0f, zeros[i % 4]);
   return __any_sync(kFullWarp, zeros[0] + zeros[1] + zeros[2] + zeros[3] != 0);
 }
 

@@ -16,8 +16,17 @@ struct GroupedLayer {
   static GPUCONV_DEVICE void load(const CellRegion<T>& region) { load_cells(region); }
 
   static GPUCONV_DEVICE void store(const TiledForwardParams& p, const ForwardTask& task, float* staged,
-                                   const TaskSums& sums) {
-    p.channels_last ? store_task<T, true>(p, task, staged, sums) : store_task<T, false>(p, task, staged, sums);
+                                   TaskSums& sums) {
+    if (p.plain && p.epilogue.activation == Activation::relu) {
+      // The sums are finite, so fmaxf drops no NaN.
+#pragma unroll
+      for (int i = 0; i < 64; ++i) sum_at(sums, i) = fmaxf(sum_at(sums, i), 0.0f);
+    }
+    if (!p.channels_last) return store_task<T, Staging::by_filter>(p, task, staged, sums);
+    if constexpr (kIsHalfWidth<T>) {
+      if (p.plain && p.vector == kPerCell) return store_task<T, Staging::rounded>(p, task, staged, sums);
+    }
+    store_task<T, Staging::by_pixel>(p, task, staged, sums);
   }
 };
 

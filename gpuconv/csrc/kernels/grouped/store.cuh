@@ -7,11 +7,14 @@
 
 namespace gpuconv {
 
-constexpr int kStagedPitch = 36;  // Floats; 4 more than a row's 32, so that rows begin in different banks.
+constexpr int kStagedPitch = 36;   // Floats; 4 more than a row's 32, so that rows begin in different banks.
+constexpr int kRoundedPitch = 20;  // The same for a row of 16 words.
 constexpr int kStagedBytes = 32 * kStagedPitch * sizeof(float);
 
 // [16-pixel tile][8-filter tile][fragment]
 using TaskSums = float[4][4][4];
+
+GPUCONV_DEVICE float& sum_at(TaskSums& sums, int i) { return sums[i / 16][i / 4 % 4][i % 4]; }
 
 // What a warp computes at a time: 64 pixels of a tile (32 columns of two rows when pooling) for one strip of filters.
 struct ForwardTask {
@@ -20,9 +23,17 @@ struct ForwardTask {
   FilterStrip strip;
 };
 
-// Two 16-pixel tiles by four 8-filter tiles of sums, as [filter][pixel] or, for channels_last, as [pixel][filter].
-// There, each eight pixels are in the order 0, 4, 1, 5, ..., which keeps both writes and reads free of bank conflicts.
-template <bool kChannelsLast>
+// How two 16-pixel tiles by four 8-filter tiles of sums lie in shared memory. No way has bank conflicts.
+enum class Staging {
+  by_filter,  // [filter][pixel]
+  by_pixel,   // [pixel][filter], with each eight pixels in the order of `interleaved`
+  rounded,    // [pixel][filter] as 16-bit values, which halves the traffic
+};
+
+// 0, 4, 1, 5, 2, 6, 3, 7, 8, 12, ...
+GPUCONV_DEVICE int interleaved(int i) { return (i & ~7) + (i & 7) / 2 + (i & 1) * 4; }
+
+template <class T, Staging kStaging>
 GPUCONV_DEVICE void stage_tiles(float* staged, const float (&first)[4][4], const float (&second)[4][4]) {
   const int row = threadIdx.x % kWarpSize / 4, column = threadIdx.x % 4 * 2;
 #pragma unroll
@@ -31,7 +42,9 @@ GPUCONV_DEVICE void stage_tiles(float* staged, const float (&first)[4][4], const
     for (int n = 0; n < 4; ++n) {
       const float (&sums)[4] = eighth < 2 ? first[n] : second[n];
       const Pack<float, 2> pair = {sums[eighth % 2 * 2], sums[eighth % 2 * 2 + 1]};
-      if constexpr (kChannelsLast) {
+      if constexpr (kStaging == Staging::rounded) {
+        store_shared(staged + (8 * eighth + row) * kRoundedPitch + 4 * n + column / 2, narrow_all<T>(pair));
+      } else if constexpr (kStaging == Staging::by_pixel) {
         store_shared(staged + (8 * eighth + row % 4 * 2 + row / 4) * kStagedPitch + 8 * n + column, pair);
       } else {
         store_shared(staged + (8 * n + column) * kStagedPitch + 8 * eighth + row, pair[0]);
@@ -42,17 +55,17 @@ GPUCONV_DEVICE void stage_tiles(float* staged, const float (&first)[4][4], const
 }
 
 // Stages each half of a task's pixels in turn, and calls store(first_pixel) on it.
-template <bool kChannelsLast, class Store>
+template <class T, Staging kStaging, class Store>
 GPUCONV_DEVICE void for_each_half(const TiledForwardParams& p, const ForwardTask& task, float* staged,
                                   const TaskSums& sums, Store store) {
-  stage_tiles<kChannelsLast>(staged, sums[0], sums[1]);
+  stage_tiles<T, kStaging>(staged, sums[0], sums[1]);
 #pragma unroll 1
   for (int first = task.first_pixel;; first += 32) {
     __syncwarp();  // The staged sums are written.
     store(first);
     __syncwarp();  // The staged sums are read.
     if (first > task.first_pixel || p.pool || first + 32 >= p.grid.pixels) return;
-    stage_tiles<kChannelsLast>(staged, sums[2], sums[3]);
+    stage_tiles<T, kStaging>(staged, sums[2], sums[3]);
   }
 }
 
@@ -75,12 +88,11 @@ GPUCONV_DEVICE void store_vectors(const TiledForwardParams& p, const float* stag
   const int column_pixel = kChannelsLast ? 0 : __shfl_sync(kFullWarp, lane_offset, column);
   const auto for_row = [&](int row, auto store) {
     const int filter = kChannelsLast ? column : row;
-    const int pixel =
-        kChannelsLast ? __shfl_sync(kFullWarp, lane_offset, (row & 24) + row % 8 / 2 + row % 2 * 4) : column_pixel;
+    const int pixel = kChannelsLast ? __shfl_sync(kFullWarp, lane_offset, interleaved(row)) : column_pixel;
     store(load_staged<kVector>(staged + row * kStagedPitch + column),
           pixel + (kChannelsLast ? filter : filter * int(p.output.c)), pixel >= 0 && filter < filters);
   };
-  if (p.epilogue.residual.data || p.epilogue.activation != Activation::none) {
+  if (!p.plain) {
 #pragma unroll 1
     for (int done = 0; done < (kChannelsLast ? kWarpSize : filters); done += kVector) {
       for_row(done + first_row, [&](const Pack<float, kVector>& sums, int offset, bool active) {
@@ -99,25 +111,41 @@ GPUCONV_DEVICE void store_vectors(const TiledForwardParams& p, const float* stag
   }
 }
 
-template <class T, bool kChannelsLast>
+template <class T>
+GPUCONV_DEVICE void store_rounded(T* corner, const float* staged, int lane_offset, int filters) {
+  const int filter = threadIdx.x % 4 * 8;
+#pragma unroll
+  for (int done = 0; done < kWarpSize; done += 8) {
+    const int row = done + interleaved(threadIdx.x % kWarpSize / 4), pixel = __shfl_sync(kFullWarp, lane_offset, row);
+    store_global(step_bytes(corner + filter, pixel, sizeof(T)),
+                 load_shared<Chunk>(staged + row * kRoundedPitch + filter / 2), pixel >= 0 && filter < filters);
+  }
+}
+
+template <class T, Staging kStaging>
 GPUCONV_DEVICE void store_task(const TiledForwardParams& p, const ForwardTask& task, float* staged,
                                const TaskSums& sums) {
   constexpr int kWidest = kPerChunk<T>;
+  constexpr bool kChannelsLast = kStaging != Staging::by_filter;
   const TensorRef& output = p.output;
   const int own = threadIdx.x % kWarpSize << p.pool, filters = task.strip.count;
   const int64 corner = task.tile.image * output.n +
                        (task.strip.first * int(output.c) + task.tile.row * p.grid.tile_rows * int(output.h) +
                         (task.tile.column * p.grid.columns.value >> p.pool) * int(output.w));
-  for_each_half<kChannelsLast>(p, task, staged, sums, [&](int first_pixel) {
+  for_each_half<T, kStaging>(p, task, staged, sums, [&](int first_pixel) {
     const TilePixel pixel = tile_pixel(p.grid, task.tile, first_pixel + own);
     const int place =
         pixel.image * int(output.n) + pixel.row * int(output.h) + (pixel.column >> p.pool) * int(output.w);
     const int offset = pixel.exists && own < kWarpSize ? place : -1;
-    if (p.vector == kWidest) return store_vectors<T, kWidest, kChannelsLast>(p, staged, corner, offset, filters);
-    if constexpr (!kChannelsLast) {
-      if (p.vector == kWidest / 2) return store_vectors<T, kWidest / 2, false>(p, staged, corner, offset, filters);
+    if constexpr (kStaging == Staging::rounded) {
+      store_rounded(static_cast<T*>(output.data) + corner, staged, offset, filters);
+    } else if (p.vector == kWidest) {
+      store_vectors<T, kWidest, kChannelsLast>(p, staged, corner, offset, filters);
+    } else if (!kChannelsLast && p.vector == kWidest / 2) {
+      store_vectors<T, kWidest / 2, false>(p, staged, corner, offset, filters);
+    } else {
+      store_vectors<T, 1, kChannelsLast>(p, staged, corner, offset, filters);
     }
-    store_vectors<T, 1, kChannelsLast>(p, staged, corner, offset, filters);
   });
 }
 

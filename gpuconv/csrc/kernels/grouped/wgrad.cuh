@@ -75,12 +75,16 @@ struct WgradFragments<T, false> {
 struct WgradTask {
   FilterStrip strip;
   int first_term;
+  int part;  // Among the warps with this task.
+  bool exists;
 };
 
 template <class T>
-GPUCONV_DEVICE WgradTask wgrad_task(const TiledWgradParams& p, int index) {
-  const auto [strip, term_slice] = divide(index, p.term_slices);
-  return {filter_strip(p.strips, strip), term_slice * (kTermTiles * 16 / kPerChunk<T>)};
+GPUCONV_DEVICE WgradTask wgrad_task(const TiledWgradParams& p, int slice, int warp) {
+  const auto [part, local] = divide(warp, p.block_tasks);
+  const auto [index, term_slice] = divide(slice * p.block_tasks.value + local, p.term_slices);
+  const FilterStrip strip = filter_strip(p.strips, index);
+  return {strip, term_slice * (kTermTiles * 16 / kPerChunk<T>), part, part < p.parts && strip.count > 0};
 }
 
 // Each pixel's window as an offset into shared memory, for whole steps of 16 pixels.
@@ -117,9 +121,10 @@ GPUCONV_DEVICE void accumulate_tile(const TiledWgradParams& p, int stage, int pa
 }
 
 template <class Layer, class T, int kTiles>
-GPUCONV_DEVICE void store_split(const TiledWgradParams& p, const WgradTask& task, int split,
+GPUCONV_DEVICE void store_split(const TiledWgradParams& p, const WgradTask& task, int worker,
                                 float (&sums)[kTermTiles][kTiles][4]) {
-  float* partials = static_cast<float*>(p.filter.data) + split * p.split_stride;
+  if (!task.exists) return;
+  float* partials = static_cast<float*>(p.filter.data) + (worker * p.parts + task.part) * p.split_stride;
   // A rolled loop over the term tiles, which move up through the first one.
 #pragma unroll 1
   for (int m = 0; m < kTermTiles; ++m) {
@@ -142,11 +147,9 @@ template <class Math, template <class> class LayerOf, int kTiles>
 __device__ void tiled_wgrad(const TiledWgradParams& p) {
   using T = typename Math::Element;
   using Layer = LayerOf<T>;
-  const Division block = divide(blockIdx.x, p.grid.slices), warp = divide(uniform_warp(), p.block_tasks);
-  const int first_task = block.remainder * p.block_tasks.value, part = warp.quotient;
-  const FilterStrip first = wgrad_task<T>(p, first_task).strip;
-  const WgradTask task = wgrad_task<T>(p, first_task + warp.remainder);
-  const bool works = part < p.parts && task.strip.count > 0;
+  const Division block = divide(blockIdx.x, p.grid.slices);
+  const FilterStrip first = wgrad_task<T>(p, block.remainder, 0).strip;
+  const WgradTask task = wgrad_task<T>(p, block.remainder, uniform_warp());
 
   int offsets[kTermTiles];
 #pragma unroll
@@ -165,10 +168,12 @@ __device__ void tiled_wgrad(const TiledWgradParams& p) {
     stage_windows(p, tile, stage);
   };
   const auto compute = [&](const GridTile&, int stage) {
-    if (works) accumulate_tile<Math>(p, stage, part, (task.strip.first - first.first) / kPerChunk<T>, offsets, sums);
+    const int y_chunk = (task.strip.first - first.first) / kPerChunk<T>;
+    if (task.exists) accumulate_tile<Math>(p, stage, task.part, y_chunk, offsets, sums);
   };
   for_each_tile(p.grid, block.quotient, load, compute);
-  if (works) store_split<Layer, T>(p, task, block.quotient * p.parts + part, sums);
+  // Finding the task again is cheaper than the registers that would hold it meanwhile.
+  store_split<Layer, T>(p, wgrad_task<T>(p, block.remainder, uniform_warp()), block.quotient, sums);
 }
 
 }  // namespace gpuconv

@@ -32,15 +32,14 @@ struct StemLayer : GroupedLayer<T> {
 
   // A rolled loop, through which the sums rotate eight at a time.
   static GPUCONV_DEVICE void activate_all(TaskSums& sums, const Epilogue& epilogue) {
-    const auto at = [&](int i) -> float& { return sums[i / 16][i / 4 % 4][i % 4]; };
 #pragma unroll 1
     for (int turn = 0; turn < 8; ++turn) {
       Pack<float, 8> values;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = at(i);
+      for (int i = 0; i < 8; ++i) values[i] = sum_at(sums, i);
       activate(values, epilogue);
 #pragma unroll
-      for (int i = 0; i < 64; ++i) at(i) = i < 56 ? at(i + 8) : values[i % 8];
+      for (int i = 0; i < 64; ++i) sum_at(sums, i) = i < 56 ? sum_at(sums, i + 8) : values[i % 8];
     }
   }
 };
@@ -52,7 +51,8 @@ struct StemGradientLayer : GroupedLayer<T> {
 
   static GPUCONV_DEVICE void store(const TiledForwardParams& p, const ForwardTask& task, float* staged,
                                    const TaskSums& sums) {
-    for_each_half<false>(p, task, staged, sums, [&](int first_pixel) { store_phases(p, task, first_pixel, staged); });
+    for_each_half<T, Staging::by_filter>(p, task, staged, sums,
+                                         [&](int first_pixel) { store_phases(p, task, first_pixel, staged); });
   }
 
   // Adjacent lanes take `vector` adjacent filters and then the next pixel, which is their order in memory.

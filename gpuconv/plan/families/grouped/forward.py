@@ -52,7 +52,9 @@ def _slice(lowering: Lowering, is_small: bool) -> Slice:
     filters, bundles = lowering.bundle_filters, lowering.bundles
     pitch = (round_up(lowering.terms, 2) + 1) * CELL_BYTES  # An odd number of cells, for ldmatrix.
     if filters <= STRIP // 2:
-        together = min(STRIP // round_up(filters, 8), bundles)
+        # A strided float32 tile of 32 channels would leave no room for a second block.
+        most = STRIP // 2 if lowering.source.itemsize == 4 and lowering.columns.stride > 1 else STRIP
+        together = min(most // round_up(filters, 8), bundles)
         width = together * round_up(filters, 8)
         return Slice(width, together, 1, 1, together * lowering.chunks, ceil_div(bundles, together), pitch)
     per_bundle = ceil_div(filters, STRIP)
@@ -123,6 +125,7 @@ def _plan(
         even_terms=lowering.even_rows * lowering.columns.taps * lowering.chunks,
         phase_tasks=tasks // lowering.row_phases,
         tasks=tasks,
+        plain=not problem.residual and (early or problem.activation in ("none", "relu")),
         transposed=transposed,
         pool=problem.pool,
         channels_last=channels_last,
@@ -149,7 +152,7 @@ def _task_cycles(lowering: Lowering, filters: Slice, variant: Variant, device: D
 
 
 def forward_candidates(lowering: Lowering, variant: Variant, device: Device) -> Iterator[Candidate]:
-    """Plans with the two largest tiles that fit, and that leave every SM some work."""
+    """Plans with the two largest tiles that leave every SM some work, and smaller ones until two blocks share an SM."""
     problem = lowering.problem
     if problem.residual and not output_vector(problem):
         return
@@ -163,7 +166,7 @@ def forward_candidates(lowering: Lowering, variant: Variant, device: Device) -> 
     costs = Costs(
         filters.chunks, filters.strips * filters.width, filters.strips * task_cycles / step, step, constant_bytes
     )
-    found = 0
+    found = resident = 0
     for tasks in (16, 8, 4, 2):
         if tasks > 8 * filters.strips or tasks > max(tasks_per_sm // 4, WARPS):
             continue
@@ -186,5 +189,5 @@ def forward_candidates(lowering: Lowering, variant: Variant, device: Device) -> 
             )  # fmt: skip
             yield Candidate(variant, seconds, partial(_plan, lowering, variant, filters, tiling, tile, stages, workers))
         found += 1
-        if found == 2 or tasks <= WARPS:
+        if resident > 1 and (found >= 2 or tasks <= WARPS):
             return

@@ -192,7 +192,8 @@ def window_tile(lowering: Lowering, tiling: Tiling, chunks: int) -> CellTile:
     load = _load(view, columns, zeros, lowering.stem)
     down = _cover(rows, tiling.rows, zeros)
     across = _cover(columns, tiling.columns, zeros, 2 if load == "channel_words" else 1)
-    phase_pitch = ceil_div(across.extent, columns.stride)
+    # wgrad reads two float32 taps at a time, which must be an odd number of cells apart.
+    phase_pitch = ceil_div(across.extent, columns.stride) | (lowering.stem and view.itemsize == 4)
     chunk_pitch = _chunk_pitch(phase_pitch * columns.stride, chunks, view.itemsize)
     # Eight successive pixels lie in different banks even where they run on into the next row or image.
 

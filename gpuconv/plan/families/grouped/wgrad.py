@@ -27,11 +27,11 @@ _TERM_TILES = 5  # kTermTiles
 
 
 def wgrad_variants(family: str, header: str, layer: str, width: int, warps: int, blocks: int) -> dict[str, Variant]:
-    """Kernels whose warps each take `width` filters."""
+    """Kernels whose warps each take `width` filters. Strict float32 needs more registers for the widest."""
     return {
         key: Variant(
             f"{family}_wgrad_{width}_{key}", family, header, f"tiled_wgrad<{math}, {layer}, {width // 8}>",
-            "TiledWgradParams", 32 * warps, blocks,
+            "TiledWgradParams", 32 * warps, 2 if key == "float32" and width == 32 else blocks,
         )
         for key, math in MATHS.items()
     }  # fmt: skip

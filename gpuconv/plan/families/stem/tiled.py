@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpuconv.plan.cost import ceil_div
+from gpuconv.plan.cost import ceil_div, round_up
 from gpuconv.plan.device import Device
 from gpuconv.plan.epilogue import COMBINE
 from gpuconv.plan.families.grouped.forward import forward_candidates, forward_variants
@@ -35,10 +35,12 @@ def _lower_forward(problem: ConvProblem) -> Lowering:
     rows, columns = forward_axis(problem, 0), forward_axis(problem, 1)
     if problem.pool:
         rows = rows._replace(pixels=rows.pixels // 2, stride=2 * rows.stride, overhang=rows.stride)
+    if problem.x.itemsize == 2:
+        columns = _paired(columns)
+    elif problem.pass_ == "wgrad":  # It reads two taps at a time; those of one row never share a bank.
+        columns = columns._replace(taps=round_up(columns.taps, 2))
     filters, channels = problem.w.shape[:2]
-    return Lowering(
-        problem, rows, _paired(columns) if problem.x.itemsize == 2 else columns, channels, filters, stem=True
-    )
+    return Lowering(problem, rows, columns, channels, filters, stem=True)
 
 
 def _phased(problem: ConvProblem, axis: int) -> Axis:
