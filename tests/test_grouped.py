@@ -45,7 +45,7 @@ def test_a_block_streams_many_tiles(device, pass_, layout):
 
 
 @pytest.mark.parametrize("pass_", PASSES)
-@settings(max_examples=60)
+@settings(max_examples=150)
 @given(
     case=layers((4, 8, 2, 6, 12, 16, 24), (4, 8, 2, 12, 16, 24), (2, 3, 5), (3, 3, 1, 2, 5), (1, 1, 2)),
     precision=PRECISIONS,

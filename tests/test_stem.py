@@ -40,9 +40,11 @@ def test_stems_of_real_models_agree_with_pytorch(device, name, layout, pass_):
 
 
 @pytest.mark.parametrize("pass_", PASSES)
-@settings(max_examples=60)
+@settings(max_examples=150)
 @given(
-    case=layers((3, 3, 1, 2, 4), (32, 5, 16, 24, 64, 72), (1,), (3, 3, 1, 2, 4, 7), (2, 1, 1, 2, 3, 4)),
+    case=layers((3, 3, 1, 2, 4), (32, 5, 16, 24, 64, 72), (1,), (3, 3, 1, 2, 4, 7), (2, 1, 1, 2, 3, 4)).filter(
+        lambda case: case.kernel != (1, 1)
+    ),
     precision=PRECISIONS,
     layout=VIEWS,
     card=st.sampled_from(CARDS),

@@ -131,7 +131,7 @@ GPUCONV_DEVICE void copy_cells(const CellRegion<T>& region) {
   const CellSource& source = region.source;
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll 1
-  for (int first = uniform_warp() * kWarpSize; first < source.items.value; first += blockDim.x) {
+  for (int first = own_warp() * kWarpSize; first < source.items.value; first += blockDim.x) {
     const CellItem item = region.item(first + lane);
     const CellOrigin origin = region.origin(item);
     const int own_offset = origin.exists ? origin.offset : kPadding, own_target = region.target(item, item.position);

@@ -60,12 +60,11 @@ GPUCONV_DEVICE void multiply_strip(const TiledForwardParams& p, const TaskOperan
   }
 }
 
-// When pooling, pixel tiles 2 and 3 lie below 0 and 1, and rows i and i + 8 of a tile lie side by side, so that one
-// lane holds a whole pooling window. Half of the pairs are swapped, which spreads each eight rows over all banks.
+// When pooling, pixel tiles 2 and 3 lie below 0 and 1. With paired rows, one lane then holds a whole pooling window.
 GPUCONV_DEVICE TaskOperands task_operands(const TiledForwardParams& p, const ForwardTask& task, bool pool,
                                           const char* cells, const char* filter) {
   const int lane = threadIdx.x % kWarpSize, row = lane % 16;
-  const int pixel = pool ? row % 8 * 2 + (row / 8 ^ row / 4 % 2) : row;
+  const int pixel = p.pairs ? paired_pixel(row) : row;
   TaskOperands operands = {{}, filter, 0, p.padded_terms};
   // The terms that meet only holes are left out. One of them may remain, to fill a step.
   if (p.grid.row_phases > 1 && task.tile.row_phase == p.even_phase) operands.end_term = p.even_terms;
@@ -151,7 +150,7 @@ __device__ void tiled_forward(const TiledForwardParams& p) {
     Layer::load(CellRegion<T>(p.source, tile, first_bundle * p.filter.chunks.value * kPerChunk<T>, stage));
     if (is_first) stage_constants<Layer, T>(p, first_strip);
   };
-  const int warp = uniform_warp();
+  const int warp = own_warp();
   float* staged = reinterpret_cast<float*>(dynamic_shared() + p.staging_offset + warp * kStagedBytes);
   const auto compute = [&](GridTile tile, int stage) {
 #pragma unroll 1

@@ -22,11 +22,15 @@ struct GroupedLayer {
 #pragma unroll
       for (int i = 0; i < 64; ++i) sum_at(sums, i) = fmaxf(sum_at(sums, i), 0.0f);
     }
-    if (!p.channels_last) return store_task<T, Staging::by_filter>(p, task, staged, sums);
     if constexpr (kIsHalfWidth<T>) {
-      if (p.plain && p.vector == kPerCell) return store_task<T, Staging::rounded>(p, task, staged, sums);
+      if (p.pairs && !p.pool) {
+        if (p.vector == 8) return store_pairs<T, 8>(p, task, staged, sums);
+        return p.vector == 4 ? store_pairs<T, 4>(p, task, staged, sums) : store_pairs<T, 2>(p, task, staged, sums);
+      }
+      if (p.channels_last && p.plain && p.vector == 8) return store_task<T, Staging::rounded>(p, task, staged, sums);
     }
-    store_task<T, Staging::by_pixel>(p, task, staged, sums);
+    if (p.channels_last) return store_task<T, Staging::by_pixel>(p, task, staged, sums);
+    store_task<T, Staging::by_filter>(p, task, staged, sums);
   }
 };
 

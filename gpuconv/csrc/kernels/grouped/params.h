@@ -92,6 +92,7 @@ struct TiledForwardParams {
   int even_phase, even_terms;  // With two phases of rows: the one that meets the even rows of taps, and their terms.
   int phase_tasks, tasks, transposed, pool, channels_last, vector;
   int plain;  // No residual, and no activation but ReLU, which is done in registers.
+  int pairs;  // Rows i and i + 8 of a 16-pixel tile are neighbours, for pooling or for `store_pairs`.
   int filter_offset, filter_pitch, bias_offset, terms_offset, staging_offset;  // Bytes of shared memory.
 };
 

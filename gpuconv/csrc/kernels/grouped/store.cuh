@@ -122,23 +122,64 @@ GPUCONV_DEVICE void store_rounded(T* corner, const float* staged, int lane_offse
   }
 }
 
+// Elements into the output, of the task's tile and strip.
+GPUCONV_DEVICE int64 output_corner(const TiledForwardParams& p, const ForwardTask& task) {
+  const TensorRef& output = p.output;
+  return task.tile.image * output.n +
+         (task.strip.first * int(output.c) + task.tile.row * p.grid.tile_rows * int(output.h) +
+          (task.tile.column * p.grid.columns.value >> p.pool) * int(output.w));
+}
+
+// Elements from there to a pixel of the tile, or -1 if there is no such pixel.
+GPUCONV_DEVICE int output_offset(const TiledForwardParams& p, const ForwardTask& task, int index) {
+  const TensorRef& output = p.output;
+  const TilePixel pixel = tile_pixel(p.grid, task.tile, index);
+  const int offset = pixel.image * int(output.n) + pixel.row * int(output.h) + (pixel.column >> p.pool) * int(output.w);
+  return pixel.exists ? offset : -1;
+}
+
+// The pixel in row `row` of a 16-pixel tile whose rows i and i + 8 are neighbours. Half of the pairs are swapped, which
+// spreads each eight rows over all banks.
+GPUCONV_DEVICE int paired_pixel(int row) { return row % 8 * 2 + (row / 8 ^ row / 4 % 2); }
+
+// Plain 16-bit NCHW outputs. Neighbours round into one word, so all 64 pixels are staged at once, as [filter][pixel].
+template <class T, int kVector>
+GPUCONV_DEVICE void store_pairs(const TiledForwardParams& p, const ForwardTask& task, float* staged,
+                                const TaskSums& sums) {
+  const int lane = threadIdx.x % kWarpSize;
+  const unsigned order = paired_pixel(lane / 4) % 2 ? 0x1032 : 0x3210;
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    const int m = i / 8, n = i / 2 % 4;
+    const unsigned pair = round_pair<T>(sums[m][n][i % 2], sums[m][n][i % 2 + 2]);
+    store_shared(staged + (8 * n + lane % 4 * 2 + i % 2) * kStagedPitch + 8 * m + lane / 4,
+                 __byte_perm(pair, 0, order));
+  }
+  __syncwarp();                         // The staged sums are written.
+  constexpr int kLanes = 64 / kVector;  // Along a staged row.
+  const int pixel = lane % kLanes * kVector, offset = output_offset(p, task, task.first_pixel + pixel);
+  T* output = static_cast<T*>(p.output.data) + output_corner(p, task) + offset;
+#pragma unroll
+  for (int done = 0; done < 32; done += kWarpSize / kLanes) {
+    const int filter = done + lane / kLanes;
+    store_global(step_bytes(output, p.output.c, filter * sizeof(T)),
+                 load_shared<Pack<T, kVector>>(staged + filter * kStagedPitch + pixel / 2),
+                 offset >= 0 && filter < task.strip.count);
+  }
+  __syncwarp();  // The staged sums are read.
+}
+
 template <class T, Staging kStaging>
 GPUCONV_DEVICE void store_task(const TiledForwardParams& p, const ForwardTask& task, float* staged,
                                const TaskSums& sums) {
   constexpr int kWidest = kPerChunk<T>;
   constexpr bool kChannelsLast = kStaging != Staging::by_filter;
-  const TensorRef& output = p.output;
   const int own = threadIdx.x % kWarpSize << p.pool, filters = task.strip.count;
-  const int64 corner = task.tile.image * output.n +
-                       (task.strip.first * int(output.c) + task.tile.row * p.grid.tile_rows * int(output.h) +
-                        (task.tile.column * p.grid.columns.value >> p.pool) * int(output.w));
+  const int64 corner = output_corner(p, task);
   for_each_half<T, kStaging>(p, task, staged, sums, [&](int first_pixel) {
-    const TilePixel pixel = tile_pixel(p.grid, task.tile, first_pixel + own);
-    const int place =
-        pixel.image * int(output.n) + pixel.row * int(output.h) + (pixel.column >> p.pool) * int(output.w);
-    const int offset = pixel.exists && own < kWarpSize ? place : -1;
+    const int offset = own < kWarpSize ? output_offset(p, task, first_pixel + own) : -1;
     if constexpr (kStaging == Staging::rounded) {
-      store_rounded(static_cast<T*>(output.data) + corner, staged, offset, filters);
+      store_rounded(static_cast<T*>(p.output.data) + corner, staged, offset, filters);
     } else if (p.vector == kWidest) {
       store_vectors<T, kWidest, kChannelsLast>(p, staged, corner, offset, filters);
     } else if (!kChannelsLast && p.vector == kWidest / 2) {

@@ -13,7 +13,7 @@ constexpr int kCellBytes = 16;
 GPUCONV_DEVICE bool is_below(int i, int size) { return unsigned(i) < unsigned(size); }
 
 // The shuffle tells the compiler that a warp agrees on it, and so on every branch that depends on it.
-GPUCONV_DEVICE int uniform_warp() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
+GPUCONV_DEVICE int own_warp() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
 
 // A tile's first image, and its place among the tiles of that image.
 struct GridTile {

@@ -149,7 +149,7 @@ __device__ void tiled_wgrad(const TiledWgradParams& p) {
   using Layer = LayerOf<T>;
   const Division block = divide(blockIdx.x, p.grid.slices);
   const FilterStrip first = wgrad_task<T>(p, block.remainder, 0).strip;
-  const WgradTask task = wgrad_task<T>(p, block.remainder, uniform_warp());
+  const WgradTask task = wgrad_task<T>(p, block.remainder, own_warp());
 
   int offsets[kTermTiles];
 #pragma unroll
@@ -173,7 +173,7 @@ __device__ void tiled_wgrad(const TiledWgradParams& p) {
   };
   for_each_tile(p.grid, block.quotient, load, compute);
   // Finding the task again is cheaper than the registers that would hold it meanwhile.
-  store_split<Layer, T>(p, wgrad_task<T>(p, block.remainder, uniform_warp()), block.quotient, sums);
+  store_split<Layer, T>(p, wgrad_task<T>(p, block.remainder, own_warp()), block.quotient, sums);
 }
 
 }  // namespace gpuconv

@@ -102,7 +102,8 @@ def _plan(
     )  # fmt: skip
     commutes = problem.activation in _MONOTONIC or (problem.activation == "leaky_relu" and problem.negative_slope > 0)
     early = problem.pool and not commutes
-    tasks = _tasks(lowering, filters, tiling)
+    plain = not problem.residual and (early or problem.activation in ("none", "relu"))
+    tasks, vector = _tasks(lowering, filters, tiling), _vector(lowering, tiling, channels_last)
     bias_offset = stages * tile.nbytes + filters.nbytes + _STAGING_BYTES
     launch = variant.launch(
         workers * filters.slices,
@@ -125,11 +126,13 @@ def _plan(
         even_terms=lowering.even_rows * lowering.columns.taps * lowering.chunks,
         phase_tasks=tasks // lowering.row_phases,
         tasks=tasks,
-        plain=not problem.residual and (early or problem.activation in ("none", "relu")),
+        plain=plain,
+        pairs=problem.pool
+        or (plain and output.itemsize == 2 and vector > 1 and not (channels_last or lowering.phased)),
         transposed=transposed,
         pool=problem.pool,
         channels_last=channels_last,
-        vector=_vector(lowering, tiling, channels_last),
+        vector=vector,
         staging_offset=stages * tile.nbytes,
         filter_offset=stages * tile.nbytes + _STAGING_BYTES,
         filter_pitch=filters.pitch,

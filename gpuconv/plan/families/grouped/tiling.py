@@ -47,11 +47,11 @@ def _cycles(lowering: Lowering, tiling: Tiling, costs: Costs, device: Device) ->
     phases = lowering.row_phases
     cycles = lines * cells * (0.6 + 0.4 * costs.chunks)
     cycles += phases * round_up(tiling.pixels // phases, costs.step) * costs.cycles
-    if tiling.column_tiles > 1:  # An NCHW row that is cut shares the sectors at its ends with other tiles.
+    if tiling.column_tiles > 1:  # An NCHW row that is cut shares the lines, or even the sectors, at its ends.
         if source.strides[3] == 1:
             cycles += 3 * lines * min(source.shape[1], costs.chunks * CELL_BYTES // source.itemsize)
-        if result.strides[3] == 1 and result.strides[2] * result.itemsize % SECTOR_BYTES:
-            cycles += 4 * tiling.rows * costs.filters
+        if result.strides[3] == 1:
+            cycles += tiling.rows * costs.filters * (4 if result.strides[2] * result.itemsize % SECTOR_BYTES else 1)
     return tiling.tiles * cycles * (1 + 1 / resident)  # Other blocks work while one waits for its tile.
 
 

@@ -139,6 +139,8 @@ def wgrad_candidates(lowering: Lowering, variant: Variant, width: int, device: D
     traffic = problem.x.nbytes + problem.y.nbytes
     filters = work.y_chunks * CELL_BYTES // problem.y.itemsize
     costs = Costs(work.x_chunks, filters, pixel_cycles * work.tasks, 16, CELL_BYTES * work.y_room * pixels)
+    # Once every SM has a block, more are not worth splits that outweigh the operands.
+    worthwhile = max(device.sms, traffic // (8 * split_floats * work.parts) * work.slices)
     for target in (pixels, pixels // 2):
         tiling = cut(lowering, target, costs, device)
         x, y = window_tile(lowering, tiling, work.x_chunks), pixel_tile(problem.y, tiling, work.y_chunks, work.y_room)
@@ -147,7 +149,7 @@ def wgrad_candidates(lowering: Lowering, variant: Variant, width: int, device: D
             if shared > device.shared_per_block or tiling.tiles * work.slices >= 2**30:
                 continue
             resident = device.resident_blocks(threads, shared, REGISTERS_PER_SM // (threads * variant.min_blocks))
-            blocks = min(resident * device.sms, most_workers * work.slices)
+            blocks = min(resident * device.sms, most_workers * work.slices, worthwhile)
             workers, turns = share_out(tiling.tiles, work.slices, blocks)
             multiplying = round_up(tiling.pixels, 16) * costs.cycles
             stalls = max(x.latency(threads, stages), y.latency(threads, stages)) + multiplying / 2

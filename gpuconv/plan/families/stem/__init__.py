@@ -8,7 +8,8 @@ from gpuconv.shapes.conv import ConvProblem
 
 
 def _candidates(problem: ConvProblem, device: Device) -> list[Candidate]:
-    if problem.x.shape[1] > 4 or problem.groups > 1 or precision(problem) not in MATHS:
+    # A 1x1 filter has no taps to pack into a step, so the plain GEMM does as well.
+    if problem.x.shape[1] > 4 or problem.groups > 1 or problem.w.shape[2:] == (1, 1) or precision(problem) not in MATHS:
         return []
     return list(patches.candidates(problem, device)) or list(tiled.candidates(problem, device))
 
