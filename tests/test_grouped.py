@@ -108,8 +108,8 @@ def test_full_size_layers_are_taken_within_the_workspace(batch, width, groups, s
                 assert sum(planned.scratch.values()) <= WORKSPACE_BYTES
 
 
-def test_wide_groups_and_vast_images_are_left_to_other_kernels():
-    for case in (grouped(1, 14, 64, 4), grouped(1, 6000, 8, 8)):
+def test_wide_groups_vast_images_and_vast_strides_are_left_to_other_kernels():
+    for case in (grouped(1, 14, 64, 4), grouped(1, 6000, 8, 8), grouped(1, 14, 8, 4, stride=(2**40, 1))):
         assert not candidates(problem_of(case, "fprop", "float16", "nchw"), H100, (Tier.SPECIALISED,))
 
 

@@ -133,15 +133,15 @@ def test_large_patches_are_unfolded_for_a_gemm(device, pass_, patch, layout, dty
 
 @pytest.mark.parametrize("pass_", PASSES)
 def test_a_margin_that_no_patch_covers_is_left_out(device, pass_):
-    launches = check_pass(Conv((2, 3, 19, 27), 24, (8, 8), 8), pass_, device, torch.float16, "nchw")
-    assert launches[0].family == "stem"
+    launches = check_pass(Conv((2, 3, 21, 29), 24, (9, 9), 9), pass_, device, torch.float16, "nchw")
+    assert launches[0].kernel.startswith("stem_dgrad" if pass_ == "dgrad" else "stem_unfold")
 
 
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_patches_that_outgrow_the_workspace_go_in_parts(device, monkeypatch, pass_, layout):
-    case = Conv((19, 3, 7, 14), 9, (7, 7), 7)
-    monkeypatch.setattr(patches, "MATRIX_BYTES", 19 * 3 * 7 * 14)
+    case = Conv((19, 3, 9, 18), 9, (9, 9), 9)
+    monkeypatch.setattr(patches, "MATRIX_BYTES", 19 * 3 * 9 * 18)
     launches = check_pass(case, pass_, device, torch.float16, layout, residual=True)
     assert sum(kernel.startswith("stem_unfold") for kernel in kernels(launches)) >= 3
 

@@ -155,7 +155,8 @@ GPUCONV_DEVICE void store_pairs(const TiledForwardParams& p, const ForwardTask& 
     store_shared(staged + (8 * n + lane % 4 * 2 + i % 2) * kStagedPitch + 8 * m + lane / 4,
                  __byte_perm(pair, 0, order));
   }
-  __syncwarp();                         // The staged sums are written.
+  __syncwarp();  // The staged sums are written.
+
   constexpr int kLanes = 64 / kVector;  // Along a staged row.
   const int pixel = lane % kLanes * kVector, offset = output_offset(p, task, task.first_pixel + pixel);
   T* output = static_cast<T*>(p.output.data) + output_corner(p, task) + offset;

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from functools import partial
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuconv.plan.cost import MEMORY_LATENCY, ceil_div, predict, round_up
 from gpuconv.plan.device import REGISTERS_PER_SM, Device
 from gpuconv.plan.epilogue import epilogue, output_vector
-from gpuconv.plan.families.grouped.lowering import CELL_BYTES, Lowering, filter_matrix, filter_strips
+from gpuconv.plan.families.grouped.lowering import CELL_BYTES, INDEX_LIMIT, Lowering, filter_matrix, filter_strips
 from gpuconv.plan.families.grouped.tiling import CellTile, Costs, Tiling, cut, share_out, tile_grid, window_tile
 from gpuconv.plan.precision import MATHS
 from gpuconv.plan.structs import tensor_ref
@@ -19,6 +19,7 @@ THREADS = 32 * WARPS
 STRIP = 32  # filters per warp
 _STAGING_BYTES = WARPS * 32 * 36 * 4  # kStagedBytes per warp
 _FILTER_BYTES = 32 * 1024  # A block takes no further strips beyond this.
+_STORE_CYCLES = 160  # to stage and store a task
 _MONOTONIC = ("none", "relu", "relu6", "hardsigmoid", "sigmoid")
 
 
@@ -86,25 +87,45 @@ def _vector(lowering: Lowering, tiling: Tiling, channels_last: bool) -> int:
     return gcd(output_vector(problem, 3, 2), tiling.rows * columns)
 
 
-def _plan(
-    lowering: Lowering, variant: Variant, filters: Slice, tiling: Tiling, tile: CellTile, stages: int, workers: int
-) -> Plan:
+def _ending(lowering: Lowering, tiling: Tiling) -> dict[str, Any]:
+    """The fields that say what becomes of the sums."""
     problem, output = lowering.problem, lowering.result
-    transposed = problem.pass_ == "dgrad"
     channels_last = output.strides[1] == 1 and output.shape[1] > 1
-    inner = lowering.group_filters if channels_last else 1
-    rows, columns = (
-        {
-            "stride": problem.stride[axis], "padding": problem.padding[axis], "dilation": problem.dilation[axis],
-            "outputs": output.shape[2 + axis], "first_output": -(problem.padding[axis] % lowering.phases[axis]),
-        }
-        for axis in (0, 1)
-    )  # fmt: skip
+    vector = _vector(lowering, tiling, channels_last)
     commutes = problem.activation in _MONOTONIC or (problem.activation == "leaky_relu" and problem.negative_slope > 0)
     early = problem.pool and not commutes
     plain = not problem.residual and (early or problem.activation in ("none", "relu"))
-    tasks, vector = _tasks(lowering, filters, tiling), _vector(lowering, tiling, channels_last)
-    bias_offset = stages * tile.nbytes + filters.nbytes + _STAGING_BYTES
+    rounds_pairs = plain and output.itemsize == 2 and vector > 1 and not channels_last and not lowering.phased
+    return {
+        "output": tensor_ref("x" if problem.pass_ == "dgrad" else "y", output),
+        "epilogue": epilogue(problem._replace(activation="none") if early else problem),
+        "before_pool": epilogue(problem._replace(bias=None)) if early else None,
+        "pool": problem.pool,
+        "channels_last": channels_last,
+        "vector": vector,
+        "plain": plain,
+        "pairs": problem.pool or rounds_pairs,
+    }
+
+
+def _defined_axis(lowering: Lowering, axis: int) -> dict[str, int]:
+    problem = lowering.problem
+    return {
+        "stride": problem.stride[axis],
+        "padding": problem.padding[axis],
+        "dilation": problem.dilation[axis],
+        "outputs": lowering.result.shape[2 + axis],
+        "first_output": -(problem.padding[axis] % lowering.phases[axis]),
+    }
+
+
+def _plan(
+    lowering: Lowering, variant: Variant, filters: Slice, tiling: Tiling, tile: CellTile, stages: int, workers: int
+) -> Plan:
+    problem, ending, tasks = lowering.problem, _ending(lowering, tiling), _tasks(lowering, filters, tiling)
+    transposed, padded_terms = problem.pass_ == "dgrad", round_up(lowering.terms, 2)
+    inner = lowering.group_filters if ending["channels_last"] else 1
+    bias_offset = stages * tile.nbytes + _STAGING_BYTES + filters.nbytes
     launch = variant.launch(
         workers * filters.slices,
         stages * tile.nbytes + _constant_bytes(filters),
@@ -114,30 +135,22 @@ def _plan(
         ),
         filter=filter_matrix(lowering, "w", problem.w, (tile.rows.first, tile.columns.first), inner),
         strips=filter_strips(lowering, filters.width, filters.per_bundle, filters.strip_bundles),
-        output=tensor_ref("x" if transposed else "y", output),
-        epilogue=epilogue(problem._replace(activation="none") if early else problem),
-        before_pool=epilogue(problem._replace(bias=None)) if early else None,
-        rows=rows,
-        columns=columns,
+        rows=_defined_axis(lowering, 0),
+        columns=_defined_axis(lowering, 1),
         block_strips=filters.strips,
-        filter_line=filters.strips * filters.width if transposed else round_up(lowering.terms, 2),
-        padded_terms=round_up(lowering.terms, 2),
+        filter_line=filters.strips * filters.width if transposed else padded_terms,
+        padded_terms=padded_terms,
         even_phase=lowering.rows.padding % 2,
         even_terms=lowering.even_rows * lowering.columns.taps * lowering.chunks,
         phase_tasks=tasks // lowering.row_phases,
         tasks=tasks,
-        plain=plain,
-        pairs=problem.pool
-        or (plain and output.itemsize == 2 and vector > 1 and not (channels_last or lowering.phased)),
         transposed=transposed,
-        pool=problem.pool,
-        channels_last=channels_last,
-        vector=vector,
         staging_offset=stages * tile.nbytes,
         filter_offset=stages * tile.nbytes + _STAGING_BYTES,
         filter_pitch=filters.pitch,
         bias_offset=bias_offset,
         terms_offset=bias_offset + 4 * THREADS,
+        **ending,
     )
     return Plan((launch,))
 
@@ -151,7 +164,10 @@ def _task_cycles(lowering: Lowering, filters: Slice, variant: Variant, device: D
     """Shared-memory wavefronts or tensor-core cycles, whichever are more, and then the stores."""
     wavefronts = 16 * filters.strip_bundles + filters.width // 4
     products = filters.width // 2 * (3 if variant.name.endswith("float32") else 1)
-    return ceil_div(lowering.terms, 2 * lowering.row_phases) * max(wavefronts, products * device.mma_cycles) + 200
+    return (
+        ceil_div(lowering.terms, 2 * lowering.row_phases) * max(wavefronts, products * device.mma_cycles)
+        + _STORE_CYCLES
+    )
 
 
 def forward_candidates(lowering: Lowering, variant: Variant, device: Device) -> Iterator[Candidate]:
@@ -170,13 +186,13 @@ def forward_candidates(lowering: Lowering, variant: Variant, device: Device) -> 
         filters.chunks, filters.strips * filters.width, filters.strips * task_cycles / step, step, constant_bytes
     )
     found = resident = 0
-    for tasks in (16, 8, 4, 2):
-        if tasks > 8 * filters.strips or tasks > max(tasks_per_sm // 4, WARPS):
+    for target in (16, 8, 4, 2):  # tasks per tile
+        if target > min(8 * filters.strips, max(tasks_per_sm // 4, WARPS)):
             continue
-        tiling = cut(lowering, max(tasks // filters.strips, 1) * step, costs, device)
+        tiling = cut(lowering, max(target // filters.strips, 1) * step, costs, device)
         tile = window_tile(lowering, tiling, filters.chunks)
         tasks = _tasks(lowering, filters, tiling)
-        if tile.nbytes + constant_bytes > device.shared_per_block or tiling.tiles * filters.slices >= 2**30:
+        if tile.nbytes + constant_bytes > device.shared_per_block or tiling.tiles * filters.slices >= INDEX_LIMIT:
             continue
         for stages in (1, 2) if tile.load == "copy" else (1,):
             shared = stages * tile.nbytes + constant_bytes

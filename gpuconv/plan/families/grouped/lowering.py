@@ -9,6 +9,7 @@ from gpuconv.shapes.view import View
 
 CELL_BYTES = 16
 INDEX_LIMIT = 2**30  # Offsets within a tile are 32-bit, with room to spare for its overhang.
+_LONGEST_STEP = 64  # of a stride, a dilation or the padding
 
 
 class Axis(NamedTuple):
@@ -109,10 +110,14 @@ def lower_groups(problem: ConvProblem) -> Lowering:
 
 
 def is_indexable(problem: ConvProblem) -> bool:
-    """Whether one image of each tensor, and the filter, are within reach of 32-bit offsets."""
-    views = problem.x, problem.y, problem.w
-    reaches = (sum(abs(stride) * size for size, stride in zip(v.shape[1:], v.strides[1:], strict=True)) for v in views)
-    return max(*reaches, problem.w.shape[0] * abs(problem.w.strides[0]), problem.x.shape[0]) < INDEX_LIMIT
+    """Whether one image of each tensor, the filter, and every coordinate are within reach of 32-bit arithmetic."""
+    if max(*problem.stride, *problem.dilation, *problem.padding) > _LONGEST_STEP:
+        return False
+    reaches = (
+        sum(size * (abs(stride) or 1) for size, stride in zip(view.shape[first:], view.strides[first:], strict=True))
+        for view, first in ((problem.x, 1), (problem.y, 1), (problem.w, 0))
+    )
+    return max(*reaches, problem.x.shape[0]) < INDEX_LIMIT
 
 
 def filter_matrix(lowering: Lowering, role: str, w: View, firsts: tuple[int, int], inner: int = 1) -> dict[str, Any]:

@@ -67,6 +67,7 @@ def cut(lowering: Lowering, pixels: int, costs: Costs, device: Device) -> Tiling
     for across in (width, 7 * multiple, 4 * multiple, 2 * multiple, multiple):
         if across > width or across > max(pixels // rows.spread, multiple):
             continue
+        # A few pixels too many are better than a row too few.
         down = max(pixels * 33 // 32 // across // rows.spread, 1) * rows.spread
         row_tiles, column_tiles = ceil_div(height, down), ceil_div(width, across)
         down = height if row_tiles == 1 else round_up(ceil_div(height, row_tiles), rows.spread)
@@ -196,7 +197,6 @@ def window_tile(lowering: Lowering, tiling: Tiling, chunks: int) -> CellTile:
     phase_pitch = ceil_div(across.extent, columns.stride) | (lowering.stem and view.itemsize == 4)
     chunk_pitch = _chunk_pitch(phase_pitch * columns.stride, chunks, view.itemsize)
     # Eight successive pixels lie in different banks even where they run on into the next row or image.
-
     row_pitch, row_phases = chunks * chunk_pitch, rows.stride // 2 if problem.pool else rows.stride
     window_pitch = _padded(row_phases * row_pitch, lowering.row_phases * rows.stride // row_phases, tiling.columns)
     extent = (down.extent - 1) // row_phases * window_pitch + ((down.extent - 1) % row_phases + 1) * row_pitch

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuconv.plan.cost import ceil_div, predict, round_up
 from gpuconv.plan.device import REGISTERS_PER_SM, Device
 from gpuconv.plan.epilogue import WORKSPACE_BYTES, combine, combine_seconds
-from gpuconv.plan.families.grouped.lowering import CELL_BYTES, Lowering, filter_matrix, filter_strips
+from gpuconv.plan.families.grouped.lowering import CELL_BYTES, INDEX_LIMIT, Lowering, filter_matrix, filter_strips
 from gpuconv.plan.families.grouped.tiling import (
     CellTile,
     Costs,
@@ -146,7 +146,7 @@ def wgrad_candidates(lowering: Lowering, variant: Variant, width: int, device: D
         x, y = window_tile(lowering, tiling, work.x_chunks), pixel_tile(problem.y, tiling, work.y_chunks, work.y_room)
         for stages in (1, 2) if y.load == "copy" else (1,):
             shared = stages * _stage_bytes(tiling, x, y) + CELL_BYTES
-            if shared > device.shared_per_block or tiling.tiles * work.slices >= 2**30:
+            if shared > device.shared_per_block or tiling.tiles * work.slices >= INDEX_LIMIT:
                 continue
             resident = device.resident_blocks(threads, shared, REGISTERS_PER_SM // (threads * variant.min_blocks))
             blocks = min(resident * device.sms, most_workers * work.slices, worthwhile)

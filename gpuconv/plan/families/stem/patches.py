@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gpuconv.plan.cost import LAUNCH_SECONDS, ceil_div
 from gpuconv.plan.device import Device
-from gpuconv.plan.families import igemm
-from gpuconv.plan.structs import Arguments, Pointer
+from gpuconv.plan.families import hopper, igemm
+from gpuconv.plan.structs import Pointer
 from gpuconv.plan.types import Candidate, Launch, Plan, Tier, Variant
 from gpuconv.shapes.conv import ConvProblem
 from gpuconv.shapes.view import WIDEST_ACCESS, View, dense
@@ -23,7 +23,7 @@ UNFOLD = {
     )
     for size, piece in ((2, "unsigned short"), (4, "unsigned"), (8, "Pack<unsigned, 2>"), (16, "Chunk"))
 }  # fmt: skip
-_GEMMS = [family for family in igemm.FAMILIES if family.tier == Tier.BROAD]
+_GEMMS = [family for family in (*igemm.FAMILIES, *hopper.FAMILIES) if family.tier == Tier.BROAD]
 VARIANTS = (*UNFOLD.values(), *(variant for family in _GEMMS for variant in family.variants))
 
 Dimensions = list[tuple[int, int]]  # sizes and strides, innermost first
@@ -108,8 +108,9 @@ def _parts(problem: ConvProblem, order: tuple[int, ...]) -> list[Part]:
 def _rebound(launch: Launch, roles: dict[str, str], offsets: dict[str, int]) -> Launch:
     """The launch on other buffers, or further into the same ones."""
     pointers = tuple((at, roles.get(role, role)) for at, role in launch.arguments.pointers)
-    data = Arguments(launch.arguments.data, pointers).bind({role: offsets.get(role, 0) for _, role in pointers})
-    return launch._replace(arguments=Arguments(data, pointers))
+    arguments = launch.arguments._replace(pointers=pointers)
+    data = arguments.bind({role: offsets.get(role, 0) for _, role in pointers})
+    return launch._replace(arguments=arguments._replace(data=data))
 
 
 def _plan(problem: ConvProblem, order: tuple[int, ...], parts: list[Part], gemms: dict[ConvProblem, Candidate]) -> Plan:
