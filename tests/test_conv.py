@@ -1,5 +1,7 @@
 """conv2d, conv_transpose2d and fused_conv2d as users call them."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -123,6 +125,32 @@ def test_unbatched_and_empty_inputs(device, name, shape):
     assert_matches_with_gradients(getattr(gpuconv, name), getattr(F, name), tensors, device)
 
 
+@pytest.mark.parametrize(("name", "padding"), [("conv2d", 2), ("conv_transpose2d", 0)])
+def test_an_empty_batch_may_have_empty_planes(any_device, name, padding):
+    functions = (partial(getattr(owner, name), padding=padding) for owner in (gpuconv, F))
+    assert_matches_with_gradients(*functions, (integers(0, 2, 0, 0), integers(2, 2, 3, 3), integers(2)), any_device)
+
+
+def test_one_output_channel_in_channels_last(device):
+    tensors = integers(2, 64, 8, 8), integers(1, 64, 1, 1), integers(1)
+    assert_matches_with_gradients(gpuconv.conv2d, F.conv2d, tensors, device, torch.float16, ("nhwc", "nhwc"))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "kernel", "options"),
+    [
+        ("conv2d", (2, 34, 7, 17), 3, {"stride": (2**24, 1)}),
+        ("conv2d", (1, 34, 8, 8), 3, {"stride": 1000}),
+        ("conv_transpose2d", (1, 34, 2, 1), 1, {"stride": (131, 1), "dilation": (2**25, 1)}),
+    ],
+)
+def test_huge_strides_and_dilations(device, name, shape, kernel, options):
+    functions = (partial(getattr(owner, name), **options) for owner in (gpuconv, F))
+    with gpuconv.trace() as launches:
+        assert_matches_with_gradients(*functions, (integers(*shape), integers(34, 34, kernel, kernel)), device)
+    assert max(launch.blocks for launch in launches) < 10_000
+
+
 def test_no_input_channels_give_no_output_channels(any_device):
     tensors = integers(2, 0, 5, 5), integers(4, 0, 3, 3), integers(4)
     assert assert_matches_with_gradients(gpuconv.conv2d, F.conv2d, tensors, any_device).shape == (2, 0, 3, 3)
@@ -180,6 +208,8 @@ BAD = [
     ({"groups": 0}, "groups is 0"),
     ({"op": "conv_transpose2d", "padding": "same"}, "padding takes whole numbers"),
     ({"op": "conv_transpose2d", "output_padding": 1}, "smaller than stride"),
+    ({"op": "conv_transpose2d", "weight": (2, 0, 3, 3), "bias": (0,)}, "at least one output channel"),
+    ({"stride": 2**63}, "must fit in 64 bits"),
     ({"op": "conv_transpose2d", "padding": 5}, "lower the padding"),
     ({"op": "conv_transpose2d", "weight": (3, 2, 3, 3)}, "input has 2 channels"),
 ]
@@ -189,7 +219,7 @@ BAD = [
 def test_bad_arguments_raise_pytorchs_exception_before_any_launch(any_device, changes, message):
     options = {"op": "conv2d", "input": (1, 2, 6, 6), "weight": (2, 2, 3, 3), "bias": (2,), **changes}
     op, tensors = options.pop("op"), [torch.zeros(options.pop(name)) for name in ("input", "weight", "bias")]
-    with pytest.raises((RuntimeError, TypeError)) as theirs:
+    with pytest.raises((RuntimeError, TypeError, ValueError)) as theirs:
         getattr(F, op)(*tensors, **options)
     with gpuconv.trace() as launches, pytest.raises(theirs.type, match=message):
         getattr(gpuconv, op)(*(tensor.to(any_device) for tensor in tensors), **options)

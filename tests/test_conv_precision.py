@@ -73,6 +73,13 @@ def test_tf32_rounds_its_operands_to_nearest(target):
     assert y.unique().tolist() == [(1 + 2**-10) ** 2]
 
 
+def test_tf32_keeps_the_largest_float_finite(target):
+    x, w = torch.full((1, 8, 2, 2), torch.finfo(torch.float32).min), torch.eye(8).view(8, 8, 1, 1)
+    with precision_of("tf32"):
+        y = gpuconv.conv2d(x.to(target), w.to(target))
+    torch.testing.assert_close(y.cpu(), x, rtol=2**-10, atol=0)
+
+
 @contextmanager
 def setting(owner, name, value):
     backends = torch.backends, torch.backends.cudnn, torch.backends.cudnn.conv, torch.backends.cudnn.rnn

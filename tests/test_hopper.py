@@ -11,7 +11,7 @@ import gpuconv
 from gpuconv.backends import extension
 from gpuconv.backends.emulator.switch import stand_in_for
 from gpuconv.plan import planner
-from gpuconv.plan.device import H100
+from gpuconv.plan.device import H100, REGISTERS_PER_SM
 from gpuconv.plan.families.hopper import PROVEN
 from gpuconv.plan.families.hopper.tensor_maps import tensor_map
 from gpuconv.plan.planner import NoKernelError
@@ -95,7 +95,9 @@ def test_the_machine_code_has_wgmma_and_tma(machine_code, name):
         pytest.skip("the extension was not built for sm_90a")
     code = machine_code(name)
     assert code.count("HGMMA") > 0
+    # The warpgroups share out what the block was launched with. With any less, one would wait for ever.
     assert code.count("USETMAXREG") == 2
+    assert code.registers == REGISTERS_PER_SM // VARIANTS[name].threads // 8 * 8
     assert code.count("UTMALDG") > 0 or "wgrad" in name
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from gpuconv.plan.device import Device
 from gpuconv.plan.table import FAMILIES, VARIANTS
 from gpuconv.plan.types import Candidate, Plan, Tier
+from gpuconv.shapes.conv import ConvProblem
 from gpuconv.shapes.view import Problem
 
 # Process-wide, since autograd runs a CUDA backward pass on a thread of its own.
@@ -29,15 +30,21 @@ def restrict(*names: str) -> Iterator[None]:
         restriction = outer
 
 
+def _is_freak(problem: Problem) -> bool:
+    """Only the general kernels deal with empty inputs, and with options whose products would pass 32 bits."""
+    if isinstance(problem, ConvProblem) and max(64 * max(problem.stride), *problem.dilation, *problem.padding) >= 2**16:
+        return True
+    return any(view is not None and view.numel == 0 for view in problem.inputs.values())
+
+
 def candidates(problem: Problem, device: Device, tiers: tuple[Tier, ...] = tuple(Tier)) -> list[Candidate]:
     """Every way in which these tiers can solve the problem, best predicted first."""
-    # Only the general kernels deal with empty inputs.
-    empty = any(view is not None and view.numel == 0 for view in problem.inputs.values())
+    freak = _is_freak(problem)
     ranked = [
         (family.tier, candidate)
         for family in FAMILIES
         if isinstance(problem, family.problem_type) and family.tier in tiers
-        if not empty or family.tier == Tier.GENERAL
+        if not freak or family.tier == Tier.GENERAL
         for candidate in family.candidates(problem, device)
     ]
     return [candidate for _, candidate in sorted(ranked, key=lambda entry: (entry[0], entry[1].seconds))]

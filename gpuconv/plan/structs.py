@@ -109,4 +109,8 @@ def pack(name: str, values: Mapping[str, Any]) -> Arguments:
 
 
 def tensor_ref(role: str | Pointer, view: View | None) -> dict[str, Any] | None:
-    return view and dict(zip(("data", "n", "c", "h", "w"), (role, *view.strides), strict=True))
+    """The stride of a dimension of size 1 is arbitrary. It becomes 0, so that masked-off addresses stay aligned too."""
+    if view is None:
+        return None
+    strides = (stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
+    return dict(zip(("data", "n", "c", "h", "w"), (role, *strides), strict=True))

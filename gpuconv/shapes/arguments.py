@@ -32,5 +32,7 @@ def pair(op: str, name: str, value: Any) -> Pair:
 
 def require_at_least(op: str, name: str, values: Sequence[int], least: int) -> None:
     for value in values:
+        if type(value) is int and value >= 2**63:
+            raise ValueError(f"{op}: {name} is {tuple(values)}; every entry must fit in 64 bits")
         if value < least:
             raise RuntimeError(f"{op}: {name} is {tuple(values)}; every entry must be at least {least}")

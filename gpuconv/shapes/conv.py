@@ -178,6 +178,8 @@ def _output_size(size: Sequence[int], kernel: Sequence[int], geometry: Geometry)
 
 
 def _check_gradient(op: str, y: View, x_shape: Sequence[int], kernel: Sequence[int], geometry: Geometry) -> None:
+    if x_shape[0] == 0 and len(y.shape) == 4 and y.shape[0] == 0:  # An empty batch may have any planes.
+        return
     expected = (x_shape[0], *_output_size(x_shape[2:], kernel, geometry))
     if len(y.shape) != 4 or (y.shape[0], *y.shape[2:]) != expected:
         raise RuntimeError(f"{op}: the output gradient has shape {y.shape}; its batch and plane must be {expected}")
@@ -265,8 +267,11 @@ def dgrad(
             f"{op}: input has {y.shape[1]} channels, but weight {w.shape} takes {w.shape[0]}; "
             "the weight is (in_channels, out_channels / groups, kh, kw)"
         )
+    if w.shape[1] == 0:
+        raise RuntimeError(f"{op}: weight has shape {w.shape}; it needs at least one output channel")
     _check_bias(op, bias, w.shape[1] * groups)
-    if size[0] < 1 or size[1] < 1:
+    least = 1 if y.shape[0] != 0 else 0
+    if size[0] < least or size[1] < least:
         raise RuntimeError(f"{op}: the output would be {size[0]}x{size[1]}; lower the padding")
     x = dense((y.shape[0], w.shape[1] * groups, *size), y.dtype, output_format(y, w, channels_last))
     _check_gradient(op, y, x.shape, w.shape[2:], geometry)

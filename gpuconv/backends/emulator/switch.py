@@ -8,7 +8,8 @@ from gpuconv.plan.device import H100, Device
 
 
 class _Switch(threading.local):
-    on = False
+    def __init__(self) -> None:
+        self.on = False  # Not a class attribute, which torch.compile 2.11 would read instead.
 
 
 switch = _Switch()

@@ -6,6 +6,14 @@
 
 namespace gpuconv {
 
+constexpr float kLargestTf32 = 0x1.ffcp127f, kLargestFloat = 0x1.fffffep127f;
+
+// Tensor cores ignore a TF32 operand's low 13 bits, so adding half their weight rounds it to nearest. Unlike cvt.rna,
+// this keeps the largest floats finite.
+GPUCONV_DEVICE unsigned round_tf32(unsigned bits) {
+  return fabsf(__uint_as_float(bits)) < kLargestTf32 ? bits + 0x1000 : bits;
+}
+
 // x = high + low, where high is exact in TF32. It is also always finite, so that an infinity meets only the other
 // operand's high part, and never a low part that is zero or has the opposite sign.
 struct SplitFloat {
@@ -13,7 +21,6 @@ struct SplitFloat {
 };
 
 GPUCONV_DEVICE SplitFloat split_float(unsigned bits) {
-  constexpr float kLargestTf32 = 0x1.ffcp127f, kLargestFloat = 0x1.fffffep127f;
   const float x = __uint_as_float(bits);
   const float magnitude = fabsf(x) <= kLargestFloat ? fminf(fabsf(x), kLargestTf32) : 1.0f;
   const unsigned high = ((__float_as_uint(magnitude) + 0x1000) & 0x7fffe000) | (bits & 0x80000000);
@@ -41,7 +48,7 @@ struct TensorMath {
         fragment.high[i] = parts.high;
         fragment.low[i] = parts.low;
       } else if constexpr (kSame<T, float>) {
-        fragment.high[i] = round_tf32(__uint_as_float(raw[i]));
+        fragment.high[i] = round_tf32(raw[i]);
       }
     }
     return fragment;

@@ -23,11 +23,4 @@ GPUCONV_DEVICE unsigned round_pair(float low, float high) {
   return pair;
 }
 
-// Tensor cores ignore the low 13 bits of a TF32 operand; rounding first halves the error and removes its bias.
-GPUCONV_DEVICE unsigned round_tf32(float x) {
-  unsigned y;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y) : "f"(x));
-  return y;
-}
-
 }  // namespace gpuconv

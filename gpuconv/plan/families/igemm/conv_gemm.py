@@ -55,6 +55,9 @@ class ConvGemm:
         if problem.residual and not output_vector(problem):
             return None
         gemm = cls(problem)
+        # Every phase gets blocks, even one that a stride far wider than the image leaves empty.
+        if gemm.phases > 64 * problem.x.shape[2] * problem.x.shape[3]:
+            return None
         return gemm if fits_indices(gemm.problem) else None
 
     def store_vector(self, tiling: Tiling) -> int:

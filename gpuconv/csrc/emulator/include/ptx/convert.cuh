@@ -17,6 +17,4 @@ unsigned round_pair(float low, float high) {
   return emulator::round_to(kFormat<T>, low) | unsigned(emulator::round_to(kFormat<T>, high)) << 16;
 }
 
-inline unsigned round_tf32(float x) { return (__float_as_uint(x) + (__builtin_isfinite(x) ? 0x1000 : 0)) & 0xffffe000; }
-
 }  // namespace gpuconv
