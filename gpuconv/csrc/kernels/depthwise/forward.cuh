@@ -77,9 +77,9 @@ struct StripSums {
     }
   }
 
-  // Adds one whole filter. `source` is the tile's row 0, under the first of `columns` filter columns.
-  GPUCONV_DEVICE void add_filter(const DepthwiseForwardParams& p, const Range& staged_rows, int output_row,
-                                 const char* source, int filter, int columns) {
+  // Adds one whole filter. `source` is the offset of the tile's row 0, under the first of `columns` filter columns.
+  GPUCONV_DEVICE void add_filter(const DepthwiseForwardParams& p, const Range& staged_rows, int output_row, int source,
+                                 int filter, int columns) {
     const DepthwiseAxis& rows = p.tiling.rows;
 #pragma unroll 1
     for (int phase = 0; phase < rows.tap_step; ++phase) {
@@ -125,7 +125,7 @@ __device__ void forward(const DepthwiseForwardParams& params) {
 #pragma unroll 1
     for (int i = 0; i < summed && taps.count > 0; ++i) {
       strip.add_filter(p, tile.source.rows, tile.output.rows.first + item.row,
-                       dynamic_shared() + block.source(item, summed, i) + taps.source_offset,
+                       block.source(item, summed, i) + taps.source_offset,
                        block.filter(item.channel * summed + i) + taps.filter_offset, taps.count);
     }
     const int spacing = tiling.rows.spacing.value;

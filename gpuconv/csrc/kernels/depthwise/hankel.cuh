@@ -39,10 +39,20 @@ struct HankelTask {
     return tile.source.rows.first - source_of(p.tiling.rows, tile.output.rows.first, 0).quotient;
   }
 
-  GPUCONV_DEVICE void add(int r, int s, float sum, bool active = true) const {
-    float* tap = slot + r * p.gradient.columns + s;
-    active = active && r < p.gradient.rows && below(s, p.gradient.columns);
-    store_shared(tap, load_shared<float>(tap, active) + sum, active);
+  struct Tap {
+    int r, s;
+  };
+
+  // Adds `sum(i)` to tap `tap(i)` of the slot, if the filter has it. All the loads go first, so that they overlap.
+  template <int kCount, class Sum, class TapOf>
+  GPUCONV_DEVICE void add(Sum sum, TapOf tap) const {
+    const auto exists = [&](int i) { return below(tap(i).r, p.gradient.rows) && below(tap(i).s, p.gradient.columns); };
+    const auto cell = [&](int i) { return slot + tap(i).r * p.gradient.columns + tap(i).s; };
+    float totals[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) totals[i] = load_shared<float>(cell(i), exists(i)) + sum(i);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) store_shared(cell(i), totals[i], exists(i));
   }
 
   // Row g of A is shift 2 g and row g + 8 is shift 2 g + 1, so that a lane's pairs are whole words or two halves.
@@ -87,9 +97,10 @@ struct HankelTask {
     for (int i = 0; i < 8 * kBlocks * kBlocks; ++i) total += sums[i / 4 / kBlocks][i / 4 % kBlocks][i % 4];
     if (warp_has_nonfinite(total)) return false;
 #pragma unroll
-    for (int i = 0; i < 8 * kBlocks * kBlocks; ++i) {
-      const int down = i / 4 / kBlocks, across = i / 4 % kBlocks;
-      add(8 * down + 2 * t + i % 2, p.first_tap + 16 * across + 2 * g + i / 2 % 2, sums[down][across][i % 4]);
+    for (int down = 0; down < 2 * kBlocks; ++down) {
+      add<4 * kBlocks>(
+          [&](int i) { return sums[down][i / 4][i % 4]; },
+          [&](int i) { return Tap{8 * down + 2 * t + i % 2, p.first_tap + i / 4 * 16 + 2 * g + i / 2 % 2}; });
     }
     return true;
   }
@@ -116,11 +127,8 @@ struct HankelTask {
     if (warp_has_nonfinite(total)) return false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int r = 2 * t + i % 2 - 1 + next;
-        add(r, p.first_tap + 2 * g + i / 2, sums[0][i], next == half && r >= 0);
-      }
+      add<4>([&](int i) { return sums[0][i]; },
+             [&](int i) { return Tap{next == half ? 2 * t + i % 2 - 1 + next : -1, p.first_tap + 2 * g + i / 2}; });
       __syncwarp();  // Both halves of the warp add to the same taps.
     }
     return true;
@@ -143,7 +151,7 @@ struct HankelTask {
           sum += read_cell<T>(p.source, source, h, q + s - p.first_tap) * read_cell<T>(p.output, gradient, row, q);
         }
       });
-      add(r, s, sum);
+      store_shared(slot + tap, load_shared<float>(slot + tap) + sum);
     }
   }
 

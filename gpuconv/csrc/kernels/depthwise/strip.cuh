@@ -57,7 +57,7 @@ GPUCONV_DEVICE bool holds(const Box& box, const Item& item) {
 
 // The top cell of a window, and the way down from it.
 struct WindowStart {
-  const char* column;  // at row 0
+  int column;  // its offset at row 0
   int row, row_step, rows, row_pitch;
 };
 
@@ -67,10 +67,13 @@ struct Window {
   const char* cells[kCells];
 
   GPUCONV_DEVICE explicit Window(const WindowStart& start) {
+    const char* cell = dynamic_shared() + start.column + start.row * start.row_pitch;
+    // Any of the first zeros will do. Those at a constant address would be recomputed for each cell on Hopper.
+    const char* zeros = dynamic_shared() + (start.column & (kBankBytes - 8));
     int row = start.row;
 #pragma unroll
-    for (int i = 0; i < kCells; ++i, row += start.row_step) {
-      cells[i] = below(row, start.rows) ? start.column + row * start.row_pitch : dynamic_shared();
+    for (int i = 0; i < kCells; ++i, row += start.row_step, cell += start.row_step * start.row_pitch) {
+      cells[i] = below(row, start.rows) ? cell : zeros;
     }
   }
 

@@ -85,7 +85,7 @@ GPUCONV_DEVICE V read_shared(int offset) {
 template <int kBytes, class Source>
 GPUCONV_DEVICE void fetch(char* shared, int pitch, int count, Source source, bool inside = true) {
   if constexpr (kBytes > 2) {
-#pragma unroll 1
+#pragma unroll 4
     for (int i = 0; i < count; ++i, shared += pitch) copy_async<kBytes>(shared, source(i), inside ? kBytes : 0);
   } else {
     constexpr int kInFlight = 8;

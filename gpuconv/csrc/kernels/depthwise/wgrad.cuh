@@ -96,8 +96,8 @@ template <class Layout, int kRows, int kColumns, class Sums>
 GPUCONV_DEVICE void add_tile(Sums& patch, const DepthwiseWgradParams& p, const Tile& tile, const Role& role) {
   using T = typename Layout::Element;
   const DepthwiseAxis &rows = p.tiling.rows, &columns = p.tiling.columns;
-  const char* source = dynamic_shared() + shared_corner<T>(p.source, tile.source) +
-                       divide(role.channel, p.tiling.output_channels).quotient * p.source.channel;
+  const int source = shared_corner<T>(p.source, tile.source) +
+                     divide(role.channel, p.tiling.output_channels).quotient * p.source.channel;
   const char* output = dynamic_shared() + shared_corner<T>(p.output, tile.output) + role.channel * p.output.channel;
   const int first_row = tile.output.rows.first * rows.down + role.r * rows.dilation + rows.origin - rows.lift;
   const int first_column =

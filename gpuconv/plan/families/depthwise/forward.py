@@ -11,7 +11,7 @@ from gpuconv.plan.epilogue import TUNED_DTYPES, epilogue
 from gpuconv.plan.families.depthwise.geometry import THREADS, Axis, Pass, Tile
 from gpuconv.plan.families.depthwise.staging import BANK_BYTES, Stage, output_stage, source_stage
 from gpuconv.plan.families.depthwise.strips import PAIRS, PIXELS, PLANES, Layout, items, layout_for, zero_bytes
-from gpuconv.plan.families.depthwise.tiles import Strip, choose_tile, smallest_tile
+from gpuconv.plan.families.depthwise.tiles import Strip, can_tile, choose_tile
 from gpuconv.plan.types import CPP_TYPES, Candidate, Plan, Variant
 from gpuconv.shapes.view import WIDEST_ACCESS
 
@@ -25,7 +25,7 @@ GENERIC = {
     for dtype in TUNED_DTYPES
 }  # fmt: skip
 # Filter sizes, with the blocks per SM that their registers allow.
-_SIZES = {PLANES: {3: 7, 5: 5, 7: 4}, PAIRS: {3: 6, 5: 4, 7: 2}}
+_SIZES = {PLANES: {3: 7, 5: 5, 7: 4}, PAIRS: {3: 6, 5: 3, 7: 2}}
 SLIDING = {
     (layout, size, dtype): Variant(
         f"depthwise_{layout.name}_{size}x{size}_{dtype}", "depthwise", "depthwise/sliding.cuh",
@@ -160,7 +160,7 @@ def _sliding_instructions(work: Pass, width: int) -> float:
 def candidates(work: Pass, device: Device) -> Iterator[Candidate]:
     layout: Layout = layout_for(work)
     width, dtype = layout.width, work.problem.dtype
-    if _shared_bytes(work, smallest_tile(width)) > device.shared_per_block:
+    if not can_tile(work, device, width, partial(_shared_bytes, work)):
         return
     if (variant := SLIDING.get((layout, work.rows.taps, dtype))) and _can_slide(work):
         seconds = work.seconds(device, _sliding_instructions(work, width))

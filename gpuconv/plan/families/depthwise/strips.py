@@ -28,7 +28,7 @@ def layout_for(work: Pass) -> Layout:
 
 def zero_bytes(work: Pass, source: Stage) -> int:
     """Enough zeros for a window in the padding to move across the whole filter."""
-    return round_up(work.columns.span * source.column, BANK_BYTES)
+    return BANK_BYTES + round_up(work.columns.span * source.column, BANK_BYTES)
 
 
 def items(work: Pass, tile: Tile, strip: int, lanes: int) -> dict[str, int]:

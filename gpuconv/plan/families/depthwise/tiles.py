@@ -68,14 +68,20 @@ def _grow(work: Pass, tile: Tile, field: str, unit: int, fits: Callable[[Tile], 
     return tile._replace(**{field: _even(total, sizes[fitting - 1], unit)}) if fitting else tile
 
 
-def smallest_tile(width: int) -> Tile:
+def _smallest(width: int) -> Tile:
     return Tile(1, width, 1, 1)
 
 
+def can_tile(work: Pass, device: Device, width: int, shared_bytes: Bytes) -> bool:
+    """Whether some tile fits, and is sure to be large enough for the tiles to be counted in 32 bits."""
+    least = shared_bytes(_smallest(width))
+    return least <= (device.shared_per_block if work.phases * work.output.numel < 2**31 else _ROOMY // 16)
+
+
 def choose_tile(work: Pass, device: Device, strip: Strip, resident: int, shared_bytes: Bytes, most_groups: int) -> Tile:
-    """For a kernel whose registers allow `resident` blocks on an SM. The smallest tile must fit in shared memory."""
+    """For a kernel whose registers allow `resident` blocks on an SM. `can_tile` must hold."""
     budget = min(max(device.shared_per_sm // resident - RESERVED_SHARED, _LEAST_BUDGET), _ROOMY)
-    limit = max(_ROOMY, shared_bytes(smallest_tile(strip.channels)))
+    limit = min(max(_ROOMY, 2 * shared_bytes(_smallest(strip.channels))), device.shared_per_block)
     tile = _least(work, strip)
     tile = tile._replace(groups=min(tile.groups, most_groups))
     while shared_bytes(tile) > (budget if tile.images > 2 else limit):

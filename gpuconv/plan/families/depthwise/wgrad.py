@@ -12,7 +12,7 @@ from gpuconv.plan.families.depthwise.geometry import THREADS, Pass, Tile
 from gpuconv.plan.families.depthwise.splits import count_splits, finish, gradient
 from gpuconv.plan.families.depthwise.staging import BANK_BYTES, output_stage, source_stage
 from gpuconv.plan.families.depthwise.strips import PAIRS, PIXELS, PLANES, Layout, items, layout_for, zero_bytes
-from gpuconv.plan.families.depthwise.tiles import PIXEL_CHANNELS, Strip, choose_tile, smallest_tile
+from gpuconv.plan.families.depthwise.tiles import PIXEL_CHANNELS, Strip, can_tile, choose_tile
 from gpuconv.plan.types import CPP_TYPES, Candidate, Plan, Variant
 
 
@@ -67,6 +67,21 @@ def _offsets(work: Pass, tile: Tile) -> tuple[int, int, int]:
     return start, middle, middle + output_stage(work, tile).nbytes
 
 
+def _tile_bytes(work: Pass, tile: Tile) -> int:
+    return _offsets(work, tile)[2]
+
+
+def _strip(work: Pass, tile: Tile, workers: int) -> int:
+    """The rows per item. Starting one costs about as much as four rows, but long ones leave some workers idle."""
+
+    def steps(rows: int) -> int:
+        return ceil_div(tile.images * tile.columns * work.rows.strips(tile.rows, rows), workers) * (
+            min(rows, tile.rows) + 4
+        )
+
+    return min((_STRIP // 2, _STRIP, 2 * _STRIP, tile.rows), key=steps)
+
+
 def _most_groups(work: Pass) -> int:
     """NCHW lanes that share a warp but not a channel would meet in the banks; tiny planes have to accept that."""
     plane = work.rows.outputs * work.columns.outputs * work.output.itemsize
@@ -76,20 +91,17 @@ def _most_groups(work: Pass) -> int:
 
 def _plan(work: Pass, device: Device, patch: Patch) -> Plan:
     problem, width = work.problem, patch.layout.width
-    strip = _STRIP // 2 if work.rows.down > 1 and work.channels_last else _STRIP
+    band = _STRIP // 2 if work.rows.down > 1 and work.channels_last else _STRIP
     most_groups = _most_groups(work)
-    tile = choose_tile(
-        work, device, Strip(width, strip, 1), patch.blocks, lambda tile: _offsets(work, tile)[2], most_groups
-    )
-    if tile.rows < 3 * strip // 2:  # A short second strip would cost as much to set up as the first.
-        strip = tile.rows
+    tile = choose_tile(work, device, Strip(width, band, 1), patch.blocks, partial(_tile_bytes, work), most_groups)
     lanes = tile.groups * work.output_channels // width
-    if patch.adjacent and work.channels_last and tile.groups != PIXEL_CHANNELS:
-        return _plan(work, device, next(p for p in _PATCHES if p.layout == patch.layout and not p.adjacent))
+    assert not (patch.adjacent and work.channels_last) or tile.groups == PIXEL_CHANNELS
     patch_rows, patch_columns = patch.grid(work)
     patches = patch_rows * patch_columns
     slices = ceil_div(patches, THREADS // lanes)
     block_patches = ceil_div(patches, slices)
+    workers = THREADS // (lanes * block_patches)
+    strip = _strip(work, tile, workers)
     source_offset, output_offset, end = _offsets(work, tile)
     shared_bytes = max(end, patch.table_bytes)
     counts = work.tile_counts(tile)
@@ -105,7 +117,7 @@ def _plan(work: Pass, device: Device, patch: Patch) -> Plan:
         items=items(work, tile, strip, 1),
         gradient=gradient(problem, splits),
         lanes=lanes,
-        workers=THREADS // (lanes * block_patches),
+        workers=workers,
         patch_columns=patch_columns,
         tap_phases=work.rows.tap_step,
         patches=patches,
@@ -127,11 +139,19 @@ def _instructions(work: Pass, patch: Patch) -> float:
     return patch_rows * (patch_columns * fixed + min(work.columns.taps, work.columns.sources) * column) / length
 
 
+def _has_adjacent_columns(work: Pass) -> bool:
+    """In channels-last, that takes tiles of all 32 channels, which are sure to fit only for small filters."""
+    if not work.channels_last:
+        return work.columns.dilation == 1
+    small = all(axis.dilation == 1 and axis.taps <= 5 and axis.down <= 2 for axis in (work.rows, work.columns))
+    return small and work.problem.groups >= PIXEL_CHANNELS
+
+
 def candidates(work: Pass, device: Device) -> Iterator[Candidate]:
     layout = layout_for(work)
-    if _offsets(work, smallest_tile(layout.width))[2] > device.shared_per_block:
+    if not can_tile(work, device, layout.width, partial(_tile_bytes, work)):
         return
-    adjacent = work.columns.dilation == 1 and (layout == PLANES or work.problem.groups >= PIXEL_CHANNELS)
+    adjacent = _has_adjacent_columns(work)
     for patch in _PATCHES:
         if patch.layout == layout and (adjacent or not patch.adjacent):
             seconds = work.seconds(device, _instructions(work, patch) / layout.width)
