@@ -52,6 +52,10 @@ def test_a_layer_that_gpuconv_refuses_is_listed_for_skipping(any_device):
     assert gpuconv.compare(model, images().to(any_device, torch.complex64)).slower == ["0"]
 
 
+def test_a_compiled_model_is_compared_eagerly(model, device):
+    assert len(gpuconv.compare(torch.compile(model), images().to(device))) == SMALL_NET_CALLS
+
+
 def test_the_model_is_untouched(device):
     model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)).to(device, torch.float64)
     state = copy.deepcopy(model.state_dict())

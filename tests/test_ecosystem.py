@@ -99,6 +99,14 @@ def test_an_exported_stock_model_converts(device):
     assert_trains_alike(gpuconv.convert(program.module()), reference, images(), device)
 
 
+def test_a_fused_model_exports(pair, device):
+    x = images()
+    program = torch.export.export(gpuconv.fuse(pair[0].eval()), (x.to(device),))
+    with only_our_kernels():
+        got = program.module()(x.to(device))
+    assert_close(got, pair[1](x))
+
+
 def test_fx_traces_a_converted_model(pair, device):
     model, reference = pair
     assert_trains_alike(torch.fx.symbolic_trace(model), reference, images(), device)
@@ -167,6 +175,8 @@ TRANSFORMS = {
     ),
     "nested vmap": lambda m, x: torch.vmap(torch.vmap(m))(x.expand(2, 3, *x.shape)),
     "autograd through vmap": lambda m, x: torch.autograd.grad(torch.vmap(m)(x[:, None]).sum(), list(m.parameters())),
+    "functionalize": lambda m, x: torch.func.functionalize(m)(x),
+    "compiled vmap": lambda m, x: torch.compile(torch.vmap(m.forward), backend="aot_eager", fullgraph=True)(x[:, None]),
     "jacrev": lambda m, x: torch.func.jacrev(m)(x),
     "batched gradients": lambda m, x: torch.autograd.functional.jacobian(m, x, vectorize=True),
 }
@@ -174,7 +184,7 @@ TRANSFORMS = {
 
 @pytest.mark.filterwarnings("error:.*batching rule for gpuconv")
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_function_transforms(pair, device, name):
+def test_function_transforms(pair, device, fresh_compiler, name):
     model, reference = pair
     x = images()
     with only_our_kernels():

@@ -344,6 +344,24 @@ def test_skipped_layers_stay_on_pytorch(device):
     assert len(launches) == 1
 
 
+@pytest.mark.parametrize("layer", [nn.LazyConv2d(2, 1), nn.Conv2d(2, 2, 1, device="meta")], ids=["lazy", "meta"])
+def test_weights_without_values_are_refused(layer):
+    with pytest.raises(ValueError, match="weight has no values"):
+        gpuconv.fuse(layer.eval())
+
+
+def test_a_fused_model_cannot_be_reverted():
+    with pytest.raises(TypeError, match="fused already"):
+        gpuconv.revert(gpuconv.fuse(Net(residual_block).eval()))
+
+
+def test_under_autocast_a_float32_residual_still_promotes_the_sum(device):
+    model, x = with_statistics(Net(lambda n, x: n.norm(n.a(x)) + x)).to(device), images().to(device, torch.float32)
+    fused = gpuconv.fuse(model)
+    with torch.autocast(device.type, torch.bfloat16):
+        torch.testing.assert_close(fused(x), model(x), rtol=0, atol=0.05)
+
+
 def test_training_mode_is_refused():
     model = Net(residual_block).eval()
     with pytest.raises(RuntimeError, match="inference only"):

@@ -17,7 +17,6 @@ from gpuconv.backends.emulator.switch import emulate
 from gpuconv.bench.timing import CudaClock, wall_times
 from gpuconv.models import replacements
 from gpuconv.models.conversion import OWN_CALLS, clone, require_module, revert
-from gpuconv.models.fused import FusedModel
 from gpuconv.plan.tracing import trace
 
 _CALLS = 10  # queued back to back, as in a model, so that the time is the larger of the host's and the card's
@@ -124,10 +123,8 @@ def compare(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Comparison
     On a GPU both forward times are added; CPU tensors run on the emulator. The model, converted or not, is untouched.
     """
     require_module("compare", model)
-    if isinstance(model, FusedModel):
-        raise TypeError("compare: a fused model has no layers in common with PyTorch; pass the original model")
     copy = revert(clone(model))
-    with torch.no_grad(), _Comparer(copy) as comparer:
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), _Comparer(copy) as comparer:
         copy(*inputs, **keyword_inputs)
     Console().print(comparer.layers)
     return comparer.layers

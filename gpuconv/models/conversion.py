@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from gpuconv.functional.conv import conv2d, torch_conv2d
 from gpuconv.models import replacements
 from gpuconv.models.classes import Recipe, derive, original_class, set_class, stock_class
+from gpuconv.models.fused import FusedModel
 from gpuconv.models.scanning import calling_methods
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -21,6 +22,8 @@ OWN_CALLS = "forward"  # The name `block.forward` means the calls that `block` m
 def require_module(function: str, model: Any) -> None:
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"{function}: model is a TorchScript module, which cannot change; pass the original nn.Module")
+    if isinstance(model, FusedModel):
+        raise TypeError(f"{function}: model is fused already, which cannot be undone; pass the model it was made from")
     if not isinstance(model, nn.Module):
         raise TypeError(f"{function}: model must be a torch.nn.Module, not {type(model).__name__}; wrap it in one")
 

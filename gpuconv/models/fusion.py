@@ -73,6 +73,9 @@ def fuse(model: nn.Module, skip: Skip = ()) -> FusedModel:
     for name, module in model.named_modules():
         if module.training:
             raise ValueError(f"fuse: {name or 'the model'} is in training mode; call model.eval() first")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise ValueError(f"fuse: {name} has no values yet; load the weights, or run a lazy model once, first")
     originals, copy = skipped_modules(model, skip), clone(model)
     skipped = {twin for module, twin in zip(model.modules(), copy.modules(), strict=True) if module in originals}
     convert_except(copy, skipped)

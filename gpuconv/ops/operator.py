@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active as _transforms_active
 from torch._C import _has_storage, _is_tracing
 from torch._C import _len_torch_dispatch_stack as _dispatch_modes
+from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
@@ -23,6 +24,15 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def _hashable(options: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(tuple(option) if isinstance(option, list) else option for option in options)
+
+
+def _differentiating() -> bool:
+    """Whether a transform of torch.func takes derivatives. The registered op serves the others."""
+    return any(level.key() in (TransformType.Grad, TransformType.Jvp) for level in get_interpreter_stack())
+
+
+# As `torch.compiler.assume_constant_result` does, without the second that importing the compiler takes.
+vars(_differentiating)["_dynamo_marked_constant"] = True
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:
@@ -108,10 +118,11 @@ class Operator:
         return self._transformable.apply(*inputs)
 
     def __call__(self, *inputs: Any) -> Any:
+        transformed = _transforms_active()
         # The registered op would give forward-mode AD silent zeros; the Function raises.
-        if _transforms_active() or forward_ad._current_level >= 0:
+        if (transformed and _differentiating()) or forward_ad._current_level >= 0:
             return self._transform(*inputs)
-        if is_compiling() or _dispatch_modes():
+        if transformed or is_compiling() or _dispatch_modes():
             return self.op(*inputs)
         if _is_tracing():  # torch.jit.trace gives sizes as tensors, and can record only ints.
             return self.op(*inputs[: self.tensor_count], *tree_map_only(Tensor, int, inputs[self.tensor_count :]))
