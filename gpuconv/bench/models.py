@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse as fold_batch_norm
 
+import gpuconv
 from gpuconv import info
 from gpuconv.bench.networks import NETWORKS, Network
 from gpuconv.bench.timing import ROUNDS, Clock, CudaClock, device_times, wall_times
 from gpuconv.check.results import ResultFile, Row, print_table, shown
 from gpuconv.check.settings import cudnn_flags
 from gpuconv.layers.options import natural
-from gpuconv.models import convert, fuse
 
 TASKS = ("latency", "throughput", "training")
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
@@ -47,9 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _preparers(task: str, compiled: bool) -> dict[tuple[str, str], Callable[[Any], Any]]:
     """For each contender and layout, what is done to a stock model."""
-    ways: dict[str, Callable[[Any], Any]] = {"eager": lambda model: model, "gpuconv.convert": convert}
+    ways: dict[str, Callable[[Any], Any]] = {"eager": lambda model: model, "gpuconv.convert": gpuconv.convert}
     if task != "training":
-        ways |= {"eager, folded": fold_batch_norm, "gpuconv.fuse": fuse}
+        ways |= {"eager, folded": fold_batch_norm, "gpuconv.fuse": gpuconv.fuse}
     preparers = {(name, layout): ways[name] for name in sorted(ways) for layout in LAYOUTS}
     if compiled:  # Inductor chooses its own layouts, and starting it in channels_last saves it the conversions.
         preparers["torch.compile", "nhwc"] = partial(torch.compile, backend=COMPILER, dynamic=False)
