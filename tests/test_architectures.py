@@ -36,8 +36,7 @@ def small_efficientnet():
     )
 
 
-# How to build each, and how many BatchNorm layers `fuse` leaves. DenseNet's come before a convolution, and
-# EfficientNet's strided convolutions work out their padding in a way that cannot be traced.
+# How to build each, and how many BatchNorm layers `fuse` leaves. DenseNet's come before a convolution.
 ARCHITECTURES = {
     "resnet18d": (from_timm("resnet18d", channels=(32, 32, 48, 64)), 0),
     "resnext": (
@@ -51,7 +50,7 @@ ARCHITECTURES = {
     "shufflenet_v2": (lambda: models.shufflenet_v2_x0_5(num_classes=10), 0),
     "densenet": (lambda: models.DenseNet(8, (2, 2), 16, num_classes=10), 6),
     "regnetx_002": (from_timm("regnetx_002"), 0),
-    "efficientnet": (small_efficientnet, 3),
+    "efficientnet": (small_efficientnet, 0),
     "convnext": (from_timm("convnext_atto", depths=(1, 1, 1, 1), dims=(16, 32, 48, 64)), 0),
     "nfnet": (from_timm("test_nfnet"), 0),
 }

@@ -254,6 +254,23 @@ def test_an_untraceable_child_does_not_stop_its_parent(device):
     assert check_fused(Net(lambda n, x: residual_block(n, n.child(x)), child=child), device) == ["conv2d"] * 2
 
 
+def padded_to_even(x):
+    return F.pad(x, (0, 0, 0, 1)) if x.shape[2] % 2 else x
+
+
+class Even(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(padded_to_even(x))
+
+
+@pytest.mark.parametrize("height", [6, 7])
+def test_an_untraceable_helper_function_does_not_stop_its_layer(device, height):
+    model, x, helper = nn.Sequential(Even(2, 2, 3), nn.BatchNorm2d(2)), images(h=height), padded_to_even
+    assert check_fused(model, device, x) == ["constant_pad_nd"] * (height % 2) + ["conv2d"]
+    assert padded_to_even is helper
+    assert_close(pickle.loads(pickle.dumps(gpuconv.fuse(model)))(x.to(device)), model(x.to(device)))
+
+
 def test_a_list_that_the_model_fills_gets_real_tensors(device):
     model = Net(lambda n, x: n.seen.append(y := n.a(x)) or n.norm(y), seen=[])
     fused = gpuconv.fuse(model.to(device, torch.float64).eval())

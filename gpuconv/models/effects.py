@@ -43,3 +43,9 @@ def reads_only(node: fx.Node, properties: tuple[str, ...]) -> bool:
     if node.target is getattr:
         return node.args[1] in properties
     return node.op == "call_method" and node.target in properties
+
+
+def is_size(node: fx.Node) -> bool:
+    """Whether the node is a tensor's shape, or a part of it."""
+    source = node.args[0] if node.target is operator.getitem else node
+    return isinstance(source, fx.Node) and reads_only(source, ("shape", "size"))

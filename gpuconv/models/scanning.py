@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from inspect import getattr_static, unwrap
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -79,6 +79,14 @@ def _calls(names: set[str], values: list[Any], depth: int) -> bool:
 @lru_cache(maxsize=8192)
 def _helper_calls(function: FunctionType, depth: int) -> bool:
     return _calls(_names(function), _referents(function), depth)
+
+
+def plain_helper(frame: FrameType) -> FunctionType | None:
+    """The frame's function, if it is a module-level one of the user's that neither convolves nor pools."""
+    function = frame.f_globals.get(frame.f_code.co_name)
+    if not isinstance(function, FunctionType) or function.__code__ is not frame.f_code or _is_library(function):
+        return None
+    return None if _reaches(function, _CALL_DEPTH) else function
 
 
 def _method_calls(method: FunctionType, module: nn.Module, cls: type) -> bool:

@@ -8,16 +8,20 @@ import builtins
 import copy
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import ParametrizationList, type_before_parametrizations
+from torch.utils._pytree import tree_leaves
 
 from gpuconv.models import effects
+from gpuconv.models.scanning import plain_helper
 
 _IDENTITIES_IN_EVAL = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _CONTAINERS = (list, dict, set)
@@ -89,6 +93,10 @@ def _containers_unchanged(module: nn.Module) -> Iterator[None]:
             raise UntraceableError("it keeps state between calls")
 
 
+def _has_container(args: Any, kwargs: Any) -> bool:
+    return any(isinstance(value, _CONTAINERS) for value in (*args, *kwargs.values()))
+
+
 def _contexts() -> tuple[Any, ...]:
     """What `with` blocks change."""
     torch.autocast_increment_nesting()
@@ -124,9 +132,11 @@ class Tracer(fx.Tracer):
         super().__init__()
         self.constants: set[fx.Node] = set()  # values that depend on parameters and buffers alone
         self.opaque = set(opaque)
+        self._patches = ExitStack()
 
     def trace_module(self, module: nn.Module) -> fx.Graph:
         with (
+            self._patches,
             torch.no_grad(),
             _containers_unchanged(module),
             patch.object(nn.Module, "__setattr__", _refuse_state),
@@ -176,15 +186,41 @@ class Tracer(fx.Tracer):
         if type(m) in _IDENTITIES_IN_EVAL and len(args) == 1 and not is_sealed(m):
             return args[0]
         path = self.path_of_module(m)
-        if not self.is_leaf_module(m, path):
+        while not self.is_leaf_module(m, path):
             count = len(self.graph.nodes)
             try:
                 with _containers_unchanged(m):
                     return forward(*args, **kwargs)
-            except Exception:  # Tracing runs the user's code on proxies, which can fail in any way.
-                self.opaque.add(m)
+            except Exception as error:  # Tracing runs the user's code on proxies, which can fail in any way.
                 for node in reversed(list(self.graph.nodes)[count:]):
                     self.graph.erase_node(node)
-        if any(isinstance(value, _CONTAINERS) for value in (*args, *kwargs.values())):
+                if _has_container(args, kwargs) or not self._seal_helper(error):
+                    self.opaque.add(m)
+        if _has_container(args, kwargs):
             raise UntraceableError(f"{path} may change a container that it is given")
         return self.create_proxy("call_module", path, args, kwargs)
+
+    def _seal_helper(self, error: Exception) -> bool:
+        """If the error came from a helper function, as for 'same' padding, make that one opaque call from now on."""
+        for (caller, _), (frame, _) in pairwise(traceback.walk_tb(error.__traceback__)):
+            helper, name = plain_helper(frame), frame.f_code.co_name
+            if helper and name in caller.f_globals and caller.f_globals[name] is helper:
+                self._patches.callback(caller.f_globals.__setitem__, name, helper)
+                caller.f_globals[name] = self._sealed(helper)
+                return True
+        return False
+
+    def _sealed(self, helper: Callable[..., Any]) -> Callable[..., Any]:
+        def record(*args: Any, **kwargs: Any) -> Any:
+            leaves = tree_leaves((args, kwargs))
+            nodes = {leaf.node for leaf in leaves if isinstance(leaf, fx.Proxy)}
+            # Unseen, a helper could change a container, a module or a weight.
+            weights = [node for node in nodes & self.constants if not effects.is_size(node)]
+            modules = [leaf for leaf in leaves if isinstance(leaf, nn.Module)]
+            if not nodes or weights or modules or _has_container(args, kwargs):
+                return helper(*args, **kwargs)
+            proxy = self.create_proxy("call_function", helper, args, kwargs)
+            proxy.node.meta["is_wrapped"] = True  # so that it stays one call when unpickling traces it again
+            return proxy
+
+        return record
