@@ -133,13 +133,15 @@ def _describe_dgrad(y: View, w: View, bias: View | None, size: Any, *options: An
 
 def _setup_dgrad(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     y, w = inputs[:2]
-    ctx.geometry, ctx.channels_last = _geometry(inputs[4:]), is_nhwc(output)
+    ctx.geometry, ctx.channels_last, ctx.shape = _geometry(inputs[4:]), is_nhwc(output), y.shape
     ctx.save_for_backward(y if ctx.needs_input_grad[1] else None, w)
 
 
 def _dgrad_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     y, w = ctx.saved_tensors
     needs_y, needs_w, needs_bias = ctx.needs_input_grad[:3]
+    if ctx.shape[0] == 0:  # Its planes may be empty too, and then the ops' shape rules do not hold.
+        return gradient.new_zeros(ctx.shape), torch.zeros_like(w), gradient.sum((0, 2, 3)) if needs_bias else None
     gradient = for_groups(gradient, ctx.geometry[3], ctx.channels_last)
     return (
         _convolve(gradient, w, None, ctx.geometry, "zeros", ctx.channels_last) if needs_y else None,
