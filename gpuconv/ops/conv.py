@@ -140,7 +140,7 @@ def _setup_dgrad(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 def _dgrad_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     y, w = ctx.saved_tensors
     needs_y, needs_w, needs_bias = ctx.needs_input_grad[:3]
-    if ctx.shape[0] == 0:  # Its planes may be empty too, and then the ops' shape rules do not hold.
+    if 0 in ctx.shape[2:]:  # An empty batch may have empty planes, for which the ops' shape rules do not hold.
         return gradient.new_zeros(ctx.shape), torch.zeros_like(w), gradient.sum((0, 2, 3)) if needs_bias else None
     gradient = for_groups(gradient, ctx.geometry[3], ctx.channels_last)
     return (
