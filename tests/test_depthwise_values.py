@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import gpuconv
+from gpuconv.backends.emulator.switch import stand_in_for
 from gpuconv.plan.planner import restrict
-from tests.conv_cases import LAYOUTS, arrange, assert_exact, integers, precision_of
+from tests.conv_cases import LAYOUTS, SMALL_CARD, arrange, assert_exact, integers, precision_of
 
 # family, filter size, stride, dilation
 KERNELS = [
@@ -86,3 +87,24 @@ def test_a_transposed_convolution_upsamples(device, layout):
             arrange(x.to(device).half(), layout), w.to(device).half(), bias.to(device).half(), **options
         )
     assert_exact(got, F.conv_transpose2d(x, w, bias, **options))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_long_sum_of_like_terms_stays_accurate_in_float32(device, layout):
+    """A box blur of a flat image rounds the same way at every tap."""
+    x = (0.5 + torch.rand(2, CHANNELS, 1, 1)).expand(-1, -1, 33, 33)
+    w = torch.full((CHANNELS, 1, 31, 31), 1 / 31**2)
+    with precision_of("float32"), restrict("depthwise"):
+        got = gpuconv.conv2d(arrange(x.to(device), layout), w.to(device), groups=CHANNELS)
+    want = F.conv2d(x.double(), w.double(), groups=CHANNELS)
+    torch.testing.assert_close(got.cpu().double(), want, rtol=16 * 2**-23, atol=0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_weight_gradient_of_like_terms_stays_accurate_in_float32(device, layout):
+    x, w = (0.5 + torch.rand(1, CHANNELS, 1, 1)).expand(24, -1, 30, 30), torch.ones(CHANNELS, 1, 3, 3)
+    tensors = x.double(), w.double(), torch.zeros(CHANNELS).double(), torch.full((24, CHANNELS, 28, 28), 0.1).double()
+    with precision_of("float32"), stand_in_for(SMALL_CARD):
+        results = ours("depthwise", device, torch.float32, layout, *tensors)
+    for got, want in zip(results[2:], all_passes(F.conv2d, *tensors)[2:], strict=True):
+        torch.testing.assert_close(got.cpu().double(), want, rtol=16 * 2**-23, atol=0)

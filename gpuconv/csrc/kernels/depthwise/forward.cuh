@@ -36,6 +36,24 @@ struct StripSums {
   static constexpr int kWidth = Layout::kWidth;
   Pack<float, kStrip * kWidth> sums;
 
+  GPUCONV_DEVICE void add(const StripSums& other) {
+#pragma unroll
+    for (int i = 0; i < kStrip * kWidth; ++i) sums[i] += other.sums[i];
+  }
+
+  // One running float32 sum over a large filter would lose several bits. So where the result keeps them all, each
+  // set of rows, and each long column of it, is summed apart.
+  template <bool kWorthIt, class Part>
+  GPUCONV_DEVICE void add_part(Part part) {
+    if constexpr (kWorthIt && kSame<typename Layout::Element, float>) {
+      StripSums apart = {};
+      part(apart);
+      add(apart);
+    } else {
+      part(*this);
+    }
+  }
+
   // Adds kTaps taps of one filter column.
   template <int kTaps>
   GPUCONV_DEVICE void add_column(const Window<kStrip + kTaps - 1>& window, int shift, int filter, int filter_step) {
@@ -54,9 +72,8 @@ struct StripSums {
     }
   }
 
-  // Adds kTaps rows of the filter, over `columns` of its columns, and returns kTaps.
   template <int kTaps>
-  GPUCONV_DEVICE int add_rows(const DepthwiseForwardParams& p, const WindowStart& start, int filter, int columns) {
+  GPUCONV_DEVICE void add_columns(const DepthwiseForwardParams& p, const WindowStart& start, int filter, int columns) {
     constexpr int kUnrolled = 3;
     const int down = p.tiling.rows.tap_step * p.tiling.columns.taps * sizeof(Values);
     const int across = p.tiling.columns.tap_step * sizeof(Values);
@@ -68,13 +85,22 @@ struct StripSums {
 #pragma unroll
       for (int i = 0; i < kUnrolled; ++i) {
         if (i > 0 && i >= min(columns, together)) break;
-        add_column<kTaps>(window, i * Layout::kColumnBytes, filter + i * across, down);
+        add_part<(kTaps >= 5)>([&](StripSums& to) {
+          to.template add_column<kTaps>(window, i * Layout::kColumnBytes, filter + i * across, down);
+        });
       }
       columns -= together;
-      if (columns <= 0) return kTaps;
+      if (columns <= 0) return;
       window.shift(together * step);
       filter += together * across;
     }
+  }
+
+  // Adds kTaps rows of the filter, over `columns` of its columns, and returns kTaps.
+  template <int kTaps>
+  GPUCONV_DEVICE int add_rows(const DepthwiseForwardParams& p, const WindowStart& start, int filter, int columns) {
+    add_part<true>([&](StripSums& to) { to.template add_columns<kTaps>(p, start, filter, columns); });
+    return kTaps;
   }
 
   // Adds one whole filter. `source` is the offset of the tile's row 0, under the first of `columns` filter columns.

@@ -53,14 +53,21 @@ struct PatchSums {
   GPUCONV_DEVICE void add_column(int s, const Window<kLength + kRows - 1>& window, int shift,
                                  const Values (&gradients)[kLength], bool active) {
     if (!active) return window.template skip<Layout>();
+    // float32 results keep every bit, so the running sums take a strip at a time, where registers allow.
+    constexpr bool kApart = kSame<typename Layout::Element, float> && kLength >= 7 && kTaps * kWidth < 64;
+    Values parts[kRows] = {};
 #pragma unroll
     for (int cell = 0; cell < kLength + kRows - 1; ++cell) {
       const Values values = Layout::read(window.cells[cell] + shift);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        if (cell - r < 0 || cell - r >= kLength) continue;
+        const int row = cell - r;
+        if (row < 0 || row >= kLength) continue;
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) sums[r * kColumns + s][i] += values[i] * gradients[cell - r][i];
+        for (int i = 0; i < kWidth; ++i) {
+          (kApart ? parts[r] : sums[r * kColumns + s])[i] += values[i] * gradients[row][i];
+          if (kApart && row == kLength - 1) sums[r * kColumns + s][i] += parts[r][i];
+        }
       }
     }
   }
@@ -147,7 +154,7 @@ GPUCONV_DEVICE void write_patches(const Sums& patch, const DepthwiseWgradParams&
     const bool is_bias = tap == Sums::kTaps;
     if (!role.active || role.channel >= channels.count) continue;
     if (is_bias ? role.r > 0 || role.s > 0 : r >= p.gradient.rows || s >= p.gradient.columns) continue;
-    float sum = 0;
+    Select<kIsHalfWidth<T>, float, double> sum = 0;
 #pragma unroll 4
     for (int worker = 0; worker < p.workers.value; ++worker) {
       sum += load_shared<float>(table + value * kPitch + first + worker * (Layout::kChannelsLast ? p.lanes.value : 1));
@@ -166,8 +173,9 @@ __device__ void wgrad(const DepthwiseWgradParams& p) {
   const Range channels = locate(tiling, group_tile, 0, PaddingMode::zeros).output.channels;
   PatchSums<Layout, kRows, kColumns, kAdjacent> patch;
   clear_shared(0, p.zero_bytes);
+  int place = split;
 #pragma unroll 1
-  for (int place = split; place < p.tiles; place += p.gradient.splits) {
+  for (; place < p.tiles; place += p.gradient.splits) {
     DepthwiseWgradParams phase = p;
     const int place_in_phase = enter_lattice<Layout>(phase, place);
     const DepthwiseAxis &rows = phase.tiling.rows, &columns = phase.tiling.columns;
@@ -178,7 +186,8 @@ __device__ void wgrad(const DepthwiseWgradParams& p) {
     if (role.active && role.channel < channels.count) add_tile<Layout, kRows, kColumns>(patch, phase, tile, role);
     __syncthreads();  // The tile is used up, and may be overwritten.
   }
-  write_patches<Layout, kRows, kColumns>(patch, p, channels, split);
+  // `split` again, which the largest patch has no register to keep.
+  write_patches<Layout, kRows, kColumns>(patch, p, channels, place % p.gradient.splits);
 }
 
 }  // namespace gpuconv::depthwise

@@ -19,7 +19,7 @@ _STRIP = 8  # kStrip of forward.cuh
 GENERIC = {
     (layout, dtype): Variant(
         f"depthwise_{layout.name}_any_{dtype}", "depthwise", "depthwise/forward.cuh",
-        f"depthwise::forward<depthwise::{layout.template}<{CPP_TYPES[dtype]}>>", "DepthwiseForwardParams", THREADS, 5,
+        f"depthwise::forward<depthwise::{layout.template}<{CPP_TYPES[dtype]}>>", "DepthwiseForwardParams", THREADS, 4,
     )
     for layout in (PLANES, PAIRS, PIXELS)
     for dtype in TUNED_DTYPES

@@ -41,7 +41,7 @@ _PATCHES = (
     Patch(PLANES, 5, 5, True, 5),
     Patch(PLANES, 7, 7, False, 4),
     Patch(PAIRS, 3, 3, True, 5),
-    Patch(PAIRS, 3, 5, False, 5),
+    Patch(PAIRS, 3, 5, False, 4),
     Patch(PAIRS, 5, 5, True, 4),
     Patch(PAIRS, 7, 7, False, 3),
     Patch(PIXELS, 3, 5, False, 5),
