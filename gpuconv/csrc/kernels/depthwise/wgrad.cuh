@@ -170,7 +170,6 @@ __device__ void wgrad(const DepthwiseWgradParams& p) {
   const DepthwiseTiling& tiling = p.tiling;
   const auto [split, group_tile] = divide(blockIdx.x, tiling.group_tiles);
   const Role role = role_of<Layout, kRows, kColumns>(p, threadIdx.x);
-  const Range channels = locate(tiling, group_tile, 0, PaddingMode::zeros).output.channels;
   PatchSums<Layout, kRows, kColumns, kAdjacent> patch;
   clear_shared(0, p.zero_bytes);
   int place = split;
@@ -183,10 +182,12 @@ __device__ void wgrad(const DepthwiseWgradParams& p) {
     load_box<T, Layout::kChannelsLast>(phase.source, tile.source, rows.sources, columns.sources);
     load_box<T, Layout::kChannelsLast>(phase.output, tile.output, rows.outputs, columns.outputs);
     await_boxes();
-    if (role.active && role.channel < channels.count) add_tile<Layout, kRows, kColumns>(patch, phase, tile, role);
+    if (role.active && role.channel < tile.output.channels.count)
+      add_tile<Layout, kRows, kColumns>(patch, phase, tile, role);
     __syncthreads();  // The tile is used up, and may be overwritten.
   }
-  // `split` again, which the largest patch has no register to keep.
+  // The block's place again, which the largest patch has no registers to keep.
+  const Range channels = locate(tiling, group_tile, 0, PaddingMode::zeros).output.channels;
   write_patches<Layout, kRows, kColumns>(patch, p, channels, place % p.gradient.splits);
 }
 

@@ -10,10 +10,18 @@ from gpuconv.plan.device import Device
 from gpuconv.plan.epilogue import TUNED_DTYPES, epilogue
 from gpuconv.plan.families.depthwise.geometry import THREADS, Axis, Pass, Tile
 from gpuconv.plan.families.depthwise.staging import BANK_BYTES, Stage, output_stage, source_stage
-from gpuconv.plan.families.depthwise.strips import PAIRS, PIXELS, PLANES, Layout, items, layout_for, zero_bytes
+from gpuconv.plan.families.depthwise.strips import (
+    PAIRS,
+    PIXELS,
+    PLANES,
+    Layout,
+    items,
+    layout_for,
+    padded_across,
+    zero_bytes,
+)
 from gpuconv.plan.families.depthwise.tiles import Strip, can_tile, choose_tile
 from gpuconv.plan.types import CPP_TYPES, Candidate, Plan, Variant
-from gpuconv.shapes.view import WIDEST_ACCESS
 
 _STRIP = 8  # kStrip of forward.cuh
 GENERIC = {
@@ -121,16 +129,7 @@ def _sliders_across(work: Pass, tile: Tile, columns: int) -> int:
     axis = work.columns
     # Pairs of columns start one early where a tile does not start at the parity that the kernel is built for.
     early = axis.up > 1 and ((axis.origin + axis.taps // 2) % 2 or (tile.columns < axis.outputs and tile.columns % 2))
-    across = ceil_div(tile.columns + early, columns)
-    # A memory-bound filter can spare a few idle lanes, with which NCHW rows end where the next image's banks begin.
-    whole_chunks = round_up(across, WIDEST_ACCESS // 4)
-    pad = (
-        not work.channels_last
-        and axis.taps <= 1 + work.source.itemsize
-        and tile.images > 1
-        and 7 * whole_chunks <= 8 * across
-    )
-    return whole_chunks if pad else across
+    return padded_across(work, tile, ceil_div(tile.columns + early, columns))
 
 
 def _sliding_plan(work: Pass, device: Device, variant: Variant, width: int) -> Plan:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gpuconv.plan.cost import round_up
 from gpuconv.plan.families.depthwise.geometry import Pass, Tile
 from gpuconv.plan.families.depthwise.staging import BANK_BYTES, Stage
+from gpuconv.shapes.view import WIDEST_ACCESS
 
 
 class Layout(NamedTuple):
@@ -29,6 +30,16 @@ def layout_for(work: Pass) -> Layout:
 def zero_bytes(work: Pass, source: Stage) -> int:
     """Enough zeros for a window in the padding to move across the whole filter."""
     return BANK_BYTES + round_up(work.columns.span * source.column, BANK_BYTES)
+
+
+def padded_across(work: Pass, tile: Tile, lanes: int) -> int:
+    """The lanes to give a row that needs `lanes`, a word apart.
+
+    A memory-bound filter can spare a few idle ones, with which NCHW rows end where the next image's banks begin.
+    """
+    whole_chunks = round_up(lanes, WIDEST_ACCESS // 4)
+    spare = not work.channels_last and work.columns.taps <= 1 + work.source.itemsize and tile.images > 1
+    return whole_chunks if spare and 7 * whole_chunks <= 8 * lanes else lanes
 
 
 def items(work: Pass, tile: Tile, strip: int, lanes: int) -> dict[str, int]:

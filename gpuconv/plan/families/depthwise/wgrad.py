@@ -11,7 +11,16 @@ from gpuconv.plan.epilogue import TUNED_DTYPES
 from gpuconv.plan.families.depthwise.geometry import THREADS, Pass, Tile
 from gpuconv.plan.families.depthwise.splits import count_splits, finish, gradient
 from gpuconv.plan.families.depthwise.staging import BANK_BYTES, output_stage, source_stage
-from gpuconv.plan.families.depthwise.strips import PAIRS, PIXELS, PLANES, Layout, items, layout_for, zero_bytes
+from gpuconv.plan.families.depthwise.strips import (
+    PAIRS,
+    PIXELS,
+    PLANES,
+    Layout,
+    items,
+    layout_for,
+    padded_across,
+    zero_bytes,
+)
 from gpuconv.plan.families.depthwise.tiles import PIXEL_CHANNELS, Strip, can_tile, choose_tile
 from gpuconv.plan.types import CPP_TYPES, Candidate, Plan, Variant
 
@@ -101,7 +110,8 @@ def _plan(work: Pass, device: Device, patch: Patch) -> Plan:
     slices = ceil_div(patches, THREADS // lanes)
     block_patches = ceil_div(patches, slices)
     workers = THREADS // (lanes * block_patches)
-    strip = _strip(work, tile, workers)
+    across = padded_across(work, tile, tile.columns) if work.source.itemsize == 4 else tile.columns
+    strip = _strip(work, tile._replace(columns=across), workers)
     source_offset, output_offset, end = _offsets(work, tile)
     shared_bytes = max(end, patch.table_bytes)
     counts = work.tile_counts(tile)
@@ -114,7 +124,7 @@ def _plan(work: Pass, device: Device, patch: Patch) -> Plan:
         tiling=work.tiling(tile),
         source=source_stage(work, tile).struct("x", source_offset),
         output=output_stage(work, tile).struct("y", output_offset),
-        items=items(work, tile, strip, 1),
+        items=items(work, tile._replace(columns=across), strip, 1),
         gradient=gradient(problem, splits),
         lanes=lanes,
         workers=workers,
