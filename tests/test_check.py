@@ -74,7 +74,12 @@ def test_a_variant_with_no_case_fails_the_check(monkeypatch, capsys, tmp_path):
     layers = tmp_path / "small.csv"
     layers.write_text("op,c,h,kh\nmax_pool2d,2,4,2\n")
     monkeypatch.setattr(coverage, "SMALL_LAYERS", layers)
-    assert main(["check", "--emulate", "--jobs", "0", "--variant", "general_*_int8", "general_fprop_float16"]) == 1
+    assert (
+        main(
+            ["check", "--emulate", "--jobs", "0", "--variant", "general_pool_forward_float6?", "general_fprop_float16"]
+        )
+        == 1
+    )
     printed = capsys.readouterr().out
     assert "no layer launches general_fprop_float16" in printed and "1 passed" in printed
 
