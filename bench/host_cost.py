@@ -16,8 +16,8 @@ from torch import Tensor
 
 import gpuconv
 from gpuconv.backends import tensors
-from gpuconv.bench.timing import CudaClock, Run, wall_times
 from gpuconv.check.results import print_table
+from gpuconv.timing import CudaClock, Run, wall_times
 
 CALLS = 300
 SHAPE = 1, 8, 8, 8

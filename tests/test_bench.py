@@ -9,12 +9,12 @@ import torch
 from gpuconv import info
 from gpuconv.__main__ import main
 from gpuconv.bench import cli, contenders, floor, measure, summary
-from gpuconv.bench.timing import CudaClock, device_times
 from gpuconv.check import calls, cupy_calls
 from gpuconv.check.verify import verify
 from gpuconv.layers.case import Case, cases_of
 from gpuconv.layers.reader import parse_shape, read_layers
 from gpuconv.plan.device import H100
+from gpuconv.timing import CudaClock, device_times
 from tests.clocks import ScriptedClock
 
 CONV, POOL = "conv2d n=2 c=16 h=6 k=16 kh=3 ph=1 bias=1", "max_pool2d n=2 c=8 h=8 kh=3 sh=1 ph=1"

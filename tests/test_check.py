@@ -76,12 +76,12 @@ def test_a_variant_with_no_case_fails_the_check(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(coverage, "SMALL_LAYERS", layers)
     assert (
         main(
-            ["check", "--emulate", "--jobs", "0", "--variant", "general_pool_forward_float6?", "general_fprop_float16"]
+            ["check", "--emulate", "--jobs", "0", "--variant", "general_pool_forward_float64", "general_fprop_float16"]
         )
         == 1
     )
     printed = capsys.readouterr().out
-    assert "no layer launches general_fprop_float16" in printed and "1 passed" in printed
+    assert "no layer launches general_fprop_float16" in printed and "passed, 1 no case" in printed
 
 
 def test_cases_left_at_the_time_limit_fail_the_check(monkeypatch, capsys):

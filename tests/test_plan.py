@@ -26,8 +26,8 @@ LAYERS = [
     "nn",
     "layers",
     "check",
-    "bench",
     "models",
+    "bench",
     "prototype",
 ]
 TORCH_FREE = ["shapes", "plan", "cupy"]

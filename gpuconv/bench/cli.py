@@ -13,13 +13,13 @@ from gpuconv import info
 from gpuconv.bench import charts, regression, summary
 from gpuconv.bench.contenders import PEERS
 from gpuconv.bench.measure import Measurer
-from gpuconv.bench.timing import ROUNDS, require_gpu
 from gpuconv.check.isolation import Crash, run_isolated
 from gpuconv.check.results import ResultFile, Row, grouped, with_progress
 from gpuconv.check.trial import BACKENDS, binder, has_function
 from gpuconv.layers import options as choosing
 from gpuconv.layers.case import Case
 from gpuconv.layers.options import natural, positive
+from gpuconv.timing import ROUNDS, require_gpu
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

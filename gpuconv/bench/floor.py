@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from gpuconv.bench.timing import Clock, device_times
 from gpuconv.check.settings import switched
+from gpuconv.timing import Clock, device_times
 
 GEMM_SIZE = 8192
 _COPY_CACHES = 16  # The copy's source is this many times the L2 cache.

@@ -9,7 +9,6 @@ import torch
 
 from gpuconv.bench import contenders, floor
 from gpuconv.bench.contenders import AUTOTUNED, OURS, PEERS, Contender
-from gpuconv.bench.timing import PAST_CACHE, ROUNDS, Clock, CudaClock, Run, Timing, device_times, wall_times
 from gpuconv.check.calls import Operands
 from gpuconv.check.operands import make_operands
 from gpuconv.check.results import Row
@@ -19,6 +18,7 @@ from gpuconv.layers.case import Case
 from gpuconv.plan.cost import ceil_div
 from gpuconv.plan.device import Device
 from gpuconv.plan.tracing import trace
+from gpuconv.timing import PAST_CACHE, ROUNDS, Clock, CudaClock, Run, Timing, device_times, wall_times
 
 _FEWEST_COPIES, _MOST_COPIES = 2, 32
 

@@ -20,10 +20,10 @@ from torch.fx.experimental.optimization import fuse as fold_batch_norm
 import gpuconv
 from gpuconv import info
 from gpuconv.bench.networks import NETWORKS, Network
-from gpuconv.bench.timing import ROUNDS, Clock, CudaClock, device_times, wall_times
 from gpuconv.check.results import ResultFile, Row, print_table, shown
 from gpuconv.check.settings import cudnn_flags
 from gpuconv.layers.options import natural
+from gpuconv.timing import ROUNDS, Clock, CudaClock, device_times, wall_times
 
 TASKS = ("latency", "throughput", "training")
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}

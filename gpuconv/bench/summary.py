@@ -7,10 +7,10 @@ from statistics import geometric_mean, median
 
 from gpuconv.bench.contenders import EAGER, OURS, PEERS
 from gpuconv.bench.floor import target
-from gpuconv.bench.timing import Timing
 from gpuconv.check.coverage import UNPROVEN
 from gpuconv.check.results import Row, grouped, print_table, shown
 from gpuconv.layers.layer import CLASSES
+from gpuconv.timing import Timing
 
 LISTED = 10
 _RATIO = "{:.2f}x"

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gpuconv.backends.emulator.switch import emulate
-from gpuconv.bench.timing import CudaClock, wall_times
 from gpuconv.models import replacements
 from gpuconv.models.conversion import OWN_CALLS, clone, require_module, revert
 from gpuconv.plan.tracing import trace
+from gpuconv.timing import CudaClock, wall_times
 
 _CALLS = 10  # queued back to back, as in a model, so that the time is the larger of the host's and the card's
 

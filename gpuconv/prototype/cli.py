@@ -9,7 +9,6 @@ import torch
 
 from gpuconv.backends.emulator.runtime import EmulatorError
 from gpuconv.bench.measure import copies
-from gpuconv.bench.timing import Clock, CudaClock, Run, device_times
 from gpuconv.check import cudnn, cupy_calls
 from gpuconv.check.operands import make_operands
 from gpuconv.check.settings import cudnn_flags
@@ -17,6 +16,7 @@ from gpuconv.check.verify import verify
 from gpuconv.layers.case import LAYOUTS, PRECISIONS, Case, cases_of
 from gpuconv.layers.reader import parse_shape
 from gpuconv.prototype.kernel import Prototype
+from gpuconv.timing import Clock, CudaClock, Run, device_times
 
 
 def _define(text: str) -> tuple[str, str]:
