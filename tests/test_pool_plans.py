@@ -39,9 +39,7 @@ def test_every_benchmark_layer_has_a_tuned_plan_that_needs_next_to_no_scratch(ca
 @pytest.mark.parametrize("pass_", ["fprop", "dgrad"])
 def test_every_benchmark_layer_uses_the_sectors_that_it_touches(layout, pass_):
     cases = [case for case in CASES if (case.layout, case.pass_) == (layout, pass_)]
-    # Where pixels are not whole sectors, a small global pooling splits some rather than leave the card idle.
-    whole = layout == "nchw" or pass_ == "dgrad"
-    problems = {case.problem(): case for case in cases if whole or not case.layer.adaptive or case.layer.c % 16 == 0}
+    problems = {case.problem(): case for case in cases}
     efficiencies = {str(case): sector_efficiency(p, planner.plan(p, H100)) for p, case in problems.items()}
     assert {case: efficiency for case, efficiency in efficiencies.items() if efficiency < 0.9} == {}
 

@@ -12,6 +12,7 @@ template <bool kShared>
 struct Cells {
   char* base;  // unused in shared memory, where offsets are addresses
   unsigned origin, row_pitch, column_pitch;
+  unsigned chunk_pitch = 16;  // between the parts of a value of over 16 bytes
 
   // A walk down a column works this out once.
   GPUCONV_DEVICE unsigned column(int w) const { return pinned(origin + w * column_pitch); }
@@ -27,11 +28,11 @@ struct Cells {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       if constexpr (kShared) {
-        pieces[i] = load_shared_word<kBytes>(offset + 16 * i);
+        pieces[i] = load_shared_word<kBytes>(offset + i * chunk_pitch);
 #pragma unroll
         for (unsigned& word : pieces[i].at) word &= mask;
       } else {
-        pieces[i] = load_global<SharedWord<kBytes>>(base + offset + 16 * i, mask != 0);
+        pieces[i] = load_global<SharedWord<kBytes>>(base + offset + i * chunk_pitch, mask != 0);
       }
     }
     if constexpr (kBytes < 4) {
@@ -53,9 +54,9 @@ struct Cells {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       if constexpr (kShared) {
-        store_shared_word<kBytes>(offset + 16 * i, pieces[i], active);
+        store_shared_word<kBytes>(offset + i * chunk_pitch, pieces[i], active);
       } else {
-        store_global(base + offset + 16 * i, pieces[i], active);
+        store_global(base + offset + i * chunk_pitch, pieces[i], active);
       }
     }
   }

@@ -25,7 +25,7 @@ GPUCONV_DEVICE Candidate combined(Candidate a, Candidate b) {
   if constexpr (!State::kLocates) return {maximum(a.value, b.value), 0};
   const bool a_first = a.position < b.position;
   const Candidate earlier = a_first ? a : b, later = a_first ? b : a;
-  return later.value > earlier.value || later.value != later.value ? later : earlier;
+  return beats(later.value, earlier.value) ? later : earlier;
 }
 
 // Combines each aligned group of `lanes` threads, a power of two within a warp.

@@ -33,7 +33,8 @@ struct Sum {
   GPUCONV_DEVICE int position(int) const { return 0; }
 };
 
-// Vectors of 16-bit elements stay packed, two to a register.
+// Vectors of 16-bit elements stay packed, two to a register. The hardware's maximum puts +0 above -0; keeping the first
+// of them would take two or three instructions in place of one.
 template <class T, int V>
 struct Maximum {
   static constexpr bool kSums = false, kLocates = false, kPaired = kIsHalfWidth<T> && V > 1;
@@ -82,7 +83,10 @@ struct Maximum {
   GPUCONV_DEVICE int position(int) const { return 0; }
 };
 
-// The first of equal values wins, but the last NaN. Positions are packed like the values, so must lie in [0, 65536).
+// The first of equal values wins, -0 and +0 being equal, but the last NaN.
+GPUCONV_DEVICE bool beats(float later, float earlier) { return later > earlier || later != later; }
+
+// The winning cell and its position. Positions are packed like the values, so must lie in [0, 65536).
 template <class T, int V>
 struct LocatedMaximum {
   using Values = Maximum<T, V>;
@@ -101,11 +105,12 @@ struct LocatedMaximum {
       const auto value = later.best.words[i];
       if constexpr (kPaired) {
         const unsigned wins = greater_or_nan_mask<T>(value, best.words[i]);
-        best.words[i] = maximum_of_pairs<T>(best.words[i], value);
+        best.words[i] = (value & wins) | (best.words[i] & ~wins);
         positions[i] = (later.positions[i] & wins) | (positions[i] & ~wins);
       } else {
-        positions[i] = value > best.words[i] || value != value ? later.positions[i] : positions[i];
-        best.words[i] = maximum(best.words[i], value);
+        const bool wins = beats(value, best.words[i]);
+        best.words[i] = wins ? value : best.words[i];
+        positions[i] = wins ? later.positions[i] : positions[i];
       }
     }
   }

@@ -1,6 +1,6 @@
 // Any window, as two passes through shared memory: across each row, then down each column.
 //
-// A window costs its width plus its height, not its area. With stride 1, four adjacent windows also share the cells
+// A window costs its width plus its height, not its area. With stride 1, five adjacent windows also share the cells
 // that they all hold. The gradient of an average is the same two passes, over the windows that cover each cell.
 #pragma once
 
@@ -8,82 +8,80 @@
 
 namespace gpuconv::pool {
 
-constexpr int kRun = 4;
+// Odd, so that threads with adjacent runs are on different banks.
+constexpr int kRun = 5;
 
-// The sources of one target, along one axis: first, first + dilation, ... below `end`. It would begin at `start` if
-// nothing were clipped.
-struct alignas(16) Reach {
-  int start, first, end;
-  float weight;
-};
-
-// One axis of a tile, with what the block works out once for each of its targets and, backward, its sources.
+// One axis of a tile. Its targets are what the pass writes, and each is reduced from some of the sources.
+//
+// What would take a division is worked out once per block, into tables in shared memory.
 template <class T, bool kBackward>
 struct TileAxis {
+  // A target's sources are kFirst, kFirst + dilation, ... below kEnd. kStart is where its window begins, padding
+  // included. kWeight is for `average` by target, or in the backward pass the share of each source's gradient.
+  enum Table { kFirst, kEnd, kStart, kWeight };
+
   const PoolAxis& axis;
   Range targets, sources;
-  int table, run;
+  int tables, run;
 
-  GPUCONV_DEVICE TileAxis(const PoolAxis& axis, Range targets, int table, int run)
-      : axis(axis), targets(targets), table(table), run(run) {
+  GPUCONV_DEVICE TileAxis(const PoolAxis& axis, Range targets, int tables, int run)
+      : axis(axis), targets(targets), tables(tables), run(run) {
     sources = kBackward ? covering(axis, targets).clipped(axis.outputs)
                         : staged_inputs(axis, targets, covered(axis, targets));
   }
 
-  GPUCONV_DEVICE char* entry(int number) const { return dynamic_shared() + table + number * int(sizeof(Reach)); }
-  GPUCONV_DEVICE int table_end() const {
-    return table + (targets.size() + (kBackward ? sources.size() : 0)) * sizeof(Reach);
+  GPUCONV_DEVICE Range windows() const { return kBackward ? sources : targets; }
+  GPUCONV_DEVICE int tables_end() const { return tables + 4 * (kWeight * targets.size() + windows().size()); }
+  GPUCONV_DEVICE char* entry(Table table, int key) const {
+    return dynamic_shared() + tables +
+           4 * (table * targets.size() + key - (table == kWeight ? windows() : targets).first);
   }
-  GPUCONV_DEVICE Reach reach(int target) const { return load_shared<Reach>(entry(target - targets.first)); }
-  // What a source's gradient is multiplied by.
-  GPUCONV_DEVICE float share(int source) const {
-    return load_shared<float>(entry(targets.size() + source - sources.first));
-  }
-
-  GPUCONV_DEVICE Reach find_reach(int target) const {
-    if constexpr (kBackward) {
-      const Range windows = covering(axis, {target, target + 1});
-      return {target + axis.padding - axis.span + 1, windows.first, windows.end, 0.0f};
-    } else {
-      const Range window = covered(axis, {target, target + 1});
-      const int skipped = window.first < 0 ? ceil_div(-window.first, axis.dilation) * axis.dilation : 0;
-      return {window.first, window.first + skipped, min(window.end, axis.inputs), weight_of<T>(axis, window)};
-    }
-  }
+  GPUCONV_DEVICE int start(int window) const { return load_shared<int>(entry(kStart, window)); }
+  GPUCONV_DEVICE float weight(int window) const { return load_shared<float>(entry(kWeight, window)); }
 
   template <int kThreads>
-  GPUCONV_DEVICE void fill_table() const {
+  GPUCONV_DEVICE void fill_tables() const {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < targets.size(); i += kThreads) store_shared(entry(i), find_reach(targets.first + i));
-    if constexpr (kBackward) {
-#pragma unroll 1
-      for (int i = threadIdx.x; i < sources.size(); i += kThreads) {
-        const Range window = covered(axis, {sources.first + i, sources.first + i + 1});
-        store_shared(entry(targets.size() + i), share_of(axis, window));
+    for (int target = targets.first + threadIdx.x; target < targets.end; target += kThreads) {
+      Range reach = kBackward ? covering(axis, {target, target + 1}) : covered(axis, {target, target + 1});
+      if constexpr (!kBackward) {
+        store_shared(entry(kStart, target), reach.first);
+        reach.first += ceil_div(max(-reach.first, 0), axis.dilation) * axis.dilation;
       }
+      store_shared(entry(kFirst, target), reach.first);
+      store_shared(entry(kEnd, target), min(reach.end, sources.end));
+    }
+#pragma unroll 1
+    for (int window = windows().first + threadIdx.x; window < windows().end; window += kThreads) {
+      const Range cells = covered(axis, {window, window + 1});
+      store_shared(entry(kWeight, window), kBackward ? share_of(axis, cells) : weight_of<T>(axis, cells));
     }
   }
 
-  // Calls emit(target, state) on one run of targets, given load(source, mask); see Cells::load.
+  // Calls emit(target, state) on `run` targets, given load(source, mask); see Cells::load.
   template <class State, class Load, class Emit>
   GPUCONV_DEVICE void reduce(int target, Load load, Emit emit) const {
-    const auto real = [&](int i, unsigned mask = ~0u) { return load(i, State::kSums ? mask : ~0u); };
-    const auto padded = [&](int i) { return real(sources.nearest(i), sources.holds(i) ? ~0u : 0u); };
-    const Reach at = reach(target);
-    // With stride 1, what all of the run's windows hold; else the one window.
-    const int first = run == 1 ? at.first : at.start + kRun - 1;
+    // What is not a source counts as zero in a sum, and as the nearest source in a maximum.
+    const auto padded = [&](int i, bool real = true) {
+      return load(sources.nearest(i), !State::kSums || (real && sources.holds(i)) ? ~0u : 0u);
+    };
+    // A run has stride 1. Its first target's sources begin at `start`, and all its targets share those from `first`.
+    const int start = kBackward ? target + axis.padding - axis.taps + 1 : target - axis.padding;
+    const int first = run == kRun ? start + kRun - 1 : load_shared<int>(entry(kFirst, target));
+    const int end = run == kRun ? min(start + axis.taps, sources.end) : load_shared<int>(entry(kEnd, target));
     State states[kRun];
-    states[0] = real(sources.nearest(first), sources.holds(first) && first < at.end ? ~0u : 0u);
+    states[0] = padded(first, first < end);
 #pragma unroll 2
-    for (int i = max(first + axis.dilation, sources.first); i < at.end; i += axis.dilation) states[0].merge(real(i));
+    for (int i = max(first + axis.dilation, sources.first); i < end; i += axis.dilation) states[0].merge(load(i, ~0u));
     if (run == kRun) {
+      // Target j also has j sources after the shared ones, and kRun - 1 - j before them.
 #pragma unroll
-      for (int j = 1; j < kRun; ++j) states[j] = merged(states[j - 1], padded(at.start + axis.taps + j - 1));
-      State head = padded(first - 1);
+      for (int j = 1; j < kRun; ++j) states[j] = merged(states[j - 1], padded(start + axis.taps + j - 1));
+      State before = padded(first - 1);
 #pragma unroll
       for (int j = kRun - 2; j >= 0; --j) {
-        states[j] = merged(head, states[j]);
-        if (j > 0) head = merged(padded(at.start + j - 1), head);
+        states[j] = merged(before, states[j]);
+        if (j > 0) before = merged(padded(start + j - 1), before);
       }
     }
 #pragma unroll
@@ -98,17 +96,21 @@ GPUCONV_DEVICE void separable(const PoolSeparableParams& p) {
   const PoolWindows& windows = p.staged.windows;
   const Box tile = block_tile(p.staged.tiling);
   const TileAxis<T, kBackward> rows(windows.rows, tile.rows, p.tables, p.row_run);
-  const TileAxis<T, kBackward> columns(windows.columns, tile.columns, rows.table_end(), p.column_run);
+  const TileAxis<T, kBackward> columns(windows.columns, tile.columns, rows.tables_end(), p.column_run);
   const Region written = {rows.targets, columns.targets};
   const Staged<T, kThreads> source(p.staged.source, tile, {rows.sources, columns.sources});
   source.load();
-  rows.template fill_table<kThreads>();
-  columns.template fill_table<kThreads>();
+  rows.template fill_tables<kThreads>();
+  columns.template fill_tables<kThreads>();
   wait_for_tiles();
 
   // Positions count from the corner of the staged cells, with rows a window's width apart.
   const auto between = [&](Item item) {
-    return shared_cells(p.between, p.between.offset, {rows.sources, columns.targets}, item, sizeof(State));
+    // A state of two chunks has one in each half of the array, so that adjacent threads' chunks are adjacent.
+    constexpr int kPitch = sizeof(State) < 16 ? sizeof(State) : 16;
+    Cells<true> cells = shared_cells(p.between, p.between.offset, {rows.sources, columns.targets}, item, kPitch);
+    cells.chunk_pitch = p.between.bytes;
+    return cells;
   };
   for_each_item<kThreads>(p.across, tile, V, [&](Item item) {
     const int h = rows.sources.first + item.row, row_position = item.row * windows.columns.span - columns.sources.first;
@@ -118,11 +120,11 @@ GPUCONV_DEVICE void separable(const PoolSeparableParams& p) {
     const unsigned from_row = from.row(h), to_row = to.row(h);
     const auto load = [&](int w, unsigned mask) {
       State state = State::of(from.load<Pack<T, V>>(from.in_row(from_row, w), mask), row_position + w);
-      if constexpr (kBackward) state = state.scaled(columns.share(w));
+      if constexpr (kBackward) state = state.scaled(columns.weight(w));
       return state;
     };
     columns.template reduce<State>(first, load, [&](int q, State state) {
-      if constexpr (kBackward) state = state.scaled(rows.share(h));
+      if constexpr (kBackward) state = state.scaled(rows.weight(h));
       to.store(to.in_row(to_row, q), state);
     });
   });
@@ -135,21 +137,21 @@ GPUCONV_DEVICE void separable(const PoolSeparableParams& p) {
     if (q >= columns.targets.end) return;
     const Cells<true> from = between(item), values = target.cells(item, V), indices = index.cells(item, V);
     const unsigned from_column = from.column(q), value_column = values.column(q), index_column = indices.column(q);
-    const Reach column = columns.reach(q);
+    const float column_weight = State::kSums && !kBackward ? columns.weight(q) : 0.0f;
+    const int left = State::kLocates ? columns.start(q) : 0;
     const auto load = [&](int h, unsigned mask) { return from.load<State>(from.in_column(from_column, h), mask); };
     const auto emit = [&](int number, State state) {
       const unsigned value_at = values.in_column(value_column, number),
                      index_at = indices.in_column(index_column, number);
       if constexpr (kBackward) return values.store_rounded<T>(value_at, state.values);
-      const Reach row = rows.reach(number);
-      values.store_result<T, V>(value_at, state, row.weight * column.weight);
+      values.store_result<T, V>(value_at, state, State::kSums ? rows.weight(number) * column_weight : 0.0f);
       if constexpr (State::kLocates) {
-        state =
-            state.moved((rows.sources.first - row.start) * windows.columns.span + columns.sources.first - column.start);
+        const int top = rows.start(number);
+        state = state.moved((rows.sources.first - top) * windows.columns.span + columns.sources.first - left);
         if (windows.index_kind == PoolIndex::plane) {
-          indices.store_index<int64>(index_at, state, windows, row.start, column.start);
+          indices.store_index<int64>(index_at, state, windows, top, left);
         } else {
-          indices.store_index<unsigned char>(index_at, state, windows, row.start, column.start);
+          indices.store_index<unsigned char>(index_at, state, windows, top, left);
         }
       }
     };

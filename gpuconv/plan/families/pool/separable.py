@@ -14,8 +14,7 @@ from gpuconv.shapes.pool import Axis, PoolProblem
 from gpuconv.shapes.view import ITEMSIZE
 
 THREADS = 256
-_RUN = 4  # as in separable.cuh
-_REACH_BYTES = 16
+_RUN = 5  # as in separable.cuh
 _TILE_BYTES = 44 * 1024
 _TAP_CYCLES = 20
 _LONGEST_SUM = 512  # terms that one float32 sum takes in turn without drifting
@@ -43,10 +42,13 @@ def _run(axis: Axis) -> int:
     return _RUN if axis.stride == axis.dilation == 1 and axis.taps >= _RUN else 1
 
 
-def _scratch(box: Box, cell_bytes: int) -> dict[str, int]:
-    """The `PoolScratch` struct, at offset 0. Rows are an odd number of pixels apart, to spread them over the banks."""
+def _scratch(box: Box, cell_bytes: int, run: int = 1) -> dict[str, int]:
+    """The `PoolScratch` struct, at offset 0.
+
+    To spread threads over the banks, rows are whole runs apart where threads write runs, else an odd number of pixels.
+    """
     column = box.depth * cell_bytes
-    row = (box.columns | 1) * column
+    row = (round_up(box.columns, run) if run > 1 else box.columns | 1) * column
     size = round_up(box.layers * box.rows * row, CHUNK)
     return {"offset": 0, "bytes": size, "layer_pitch": box.rows * row, "row_pitch": row, "column_pitch": column}
 
@@ -84,12 +86,14 @@ class _Tiled(NamedTuple):
         results, end = tiles.pack_stages({name: self.stage(name, tile, tile) for name in list(self.tensors)[1:]})
         # A maximum stays packed in a vector, and a position is as wide as its value.
         value_bytes = problem.x.itemsize if problem.op == "max" and self.vector > 1 else 4
-        between = _scratch(tile._replace(rows=source.rows), value_bytes * (2 if problem.index else 1))
-        between["offset"] = max(end, staged.bytes)
-        tables = between["offset"] + between["bytes"]
-        entries = tile.rows + tile.columns + (source.rows + source.columns if backward else 0)
-        row_run, column_run = map(_run, self.axes)
+        state_bytes = self.vector * value_bytes * (2 if problem.index else 1)
         vectors = tile._replace(depth=tile.depth // self.vector)
+        row_run, column_run = map(_run, self.axes)
+        between = _scratch(vectors._replace(rows=source.rows), min(state_bytes, CHUNK), column_run)
+        between["offset"] = max(end, staged.bytes)
+        tables = between["offset"] + between["bytes"] * ceil_div(state_bytes, CHUNK)
+        weighted = source if backward else tile
+        entries = 3 * (tile.rows + tile.columns) + weighted.rows + weighted.columns  # see `TileAxis::Table`
         lines = vectors.layers * vectors.columns * vectors.depth
         strip = round_up(ceil_div(tile.rows, ceil_div(2 * THREADS, lines)), row_run)
         params = {
@@ -103,7 +107,7 @@ class _Tiled(NamedTuple):
             "tables": tables,
             "backward": backward,
         }
-        return params, tables + entries * _REACH_BYTES
+        return params, tables + 4 * entries
 
     def _route_layout(self, tile: Box) -> Layout:
         """The second pass's sums overwrite the staged tiles, and the results overwrite the first pass's sums."""
