@@ -1,5 +1,6 @@
 """The public pooling functions: worked examples, PyTorch's rules, and bad input."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,6 +60,15 @@ def test_the_first_tie_wins_but_the_last_nan(planes):
     assert_planes(indices, [[0, 8, 4]])
     gpuconv.max_pool2d(x, 2).backward(torch.ones_like(y))
     assert_planes(x.grad, [[1, 0, 0, 0, 1, 0], [0, 0, 1, 0, 0, 0]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("options", [(2,), (3, 2, 1), (7, 1, 3), (12,)], ids=str)
+def test_a_maximum_that_records_its_index_keeps_the_sign_of_the_first_zero(device, dtype, layout, options):
+    x = torch.tensor([0.0, -0.0, -1], dtype=dtype)[torch.randint(3, (2, 8, 12, 12))]
+    y = gpuconv.max_pool2d(arrange(x.to(device), layout).requires_grad_(), *options)
+    assert torch.equal(y.signbit().cpu(), F.max_pool2d(x.double(), *options).signbit())
 
 
 def test_ceil_mode_drops_a_window_that_starts_in_the_padding(planes):
@@ -160,6 +170,16 @@ def test_any_strides_run_tuned_and_give_pytorchs_format(device, op, layout, case
     assert "general" not in {launch.family for launch in launches}
 
 
+def test_one_channel_of_a_channels_last_tensor_runs_tuned(device):
+    x = arrange(integers(2, 1, 6, 6).float().to(device), "nhwc+slice").requires_grad_()
+    with gpuconv.trace() as launches:
+        y = gpuconv.max_pool2d(x, 3, 1, 1)
+        (dx,) = torch.autograd.grad(y, x, x.detach())  # as from a concatenation
+    reference = x.detach().cpu().double().requires_grad_()
+    assert_exact(dx, torch.autograd.grad(F.max_pool2d(reference, 3, 1, 1), reference, reference.detach())[0])
+    assert [launch.family for launch in launches] == ["pool_staged"] * 2
+
+
 @pytest.mark.parametrize(
     ("function", "shape", "arguments"),
     [
@@ -172,6 +192,8 @@ def test_any_strides_run_tuned_and_give_pytorchs_format(device, op, layout, case
         ("adaptive_avg_pool2d", (4, 5), (1,)),
         ("adaptive_avg_pool2d", (2, 1, 3, 4, 5), (1,)),
         ("adaptive_max_pool2d", (0, 4, 4), (2,)),
+        ("adaptive_avg_pool2d", (2, 4, 5), (np.array([2, 3]),)),
+        ("adaptive_max_pool2d", (2, 4, 5), (torch.tensor([2, 3]),)),
     ],
 )
 def test_odd_and_empty_shapes_match_pytorch(any_device, function, shape, arguments):
@@ -209,6 +231,7 @@ def test_an_empty_adaptive_output_has_no_backward_pass(any_device):
         ("avg_pool2d", (1, 2, 4, 4), {"kernel_size": (2, 2, 2)}, "kernel_size has 3 entries"),
         ("adaptive_avg_pool2d", (1, 2, 4, 4), {"output_size": (2,)}, r"output_size is \(2,\)"),
         ("adaptive_avg_pool2d", (1, 2, 4, 4), {"output_size": -1}, "at least 0"),
+        ("adaptive_avg_pool2d", (1, 2, 4, 4), {"output_size": 2**40}, "more than any memory holds"),
         ("adaptive_avg_pool2d", (4, 4), {"output_size": (1, 1)}, "needs more dimensions"),
         ("adaptive_avg_pool2d", (1, 2, 0, 4), {"output_size": 2}, "only the batch may be empty"),
         ("adaptive_max_pool2d", (1, 0, 4, 4), {"output_size": 2}, "only the batch may be empty"),

@@ -29,6 +29,7 @@ OTHER = [
     Pool((2, 8, 11, 12), (3, 2), (1, 2), 1, (2, 3), ceil_mode=True),
     Pool((2, 8, 9, 14), (2, 4), (3, 5), (0, 2), average=(True, -3)),
     Pool((2, 8, 10, 13), output=(7, 15)),
+    Pool((1, 24, 19, 21), 17, 1, 8),
 ]
 ONE_AXIS_AT_A_TIME = ("pool_separable", "pool_route")
 
@@ -104,6 +105,15 @@ def test_a_few_huge_planes_are_split_between_blocks(device, dtype, layout):
         assert launches[-1].family == "pool_finish"
 
 
+@pytest.mark.parametrize(
+    ("dtype", "channels"), [(torch.float16, 104), (torch.bfloat16, 24), (torch.float32, 36)], ids=str
+)
+def test_pixels_that_split_sectors_get_wide_blocks(device, dtype, channels):
+    launches = check_every_kind(Pool((2, channels, 25, 33)), device, dtype, "nhwc", ())
+    assert all("_wide_" in launch.kernel for launch in launches if launch.family == "pool_channels")
+    assert families(launches) == {"pool_channels", "pool_spread"}
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_long_float32_sum_does_not_drift(device, layout):
     x = torch.full((1, 4, 700, 700), 1.1)
@@ -177,6 +187,6 @@ def test_random_problems_agree_with_pytorch(device, dtype, case, kind, layout, f
 
 
 @pytest.mark.parametrize("dtype", [*TUNED_DTYPES, torch.float64])
-@pytest.mark.parametrize("case", [*OTHER[2:], COMMON[3]], ids=str)
+@pytest.mark.parametrize("case", [*OTHER[2:5], COMMON[3]], ids=str)
 def test_the_general_kernels_take_every_option(device, dtype, case):
     assert families(check_every_kind(case, device, dtype, "nhwc+gaps", ["general"])) == {"general"}

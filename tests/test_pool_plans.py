@@ -44,6 +44,18 @@ def test_every_benchmark_layer_uses_the_sectors_that_it_touches(layout, pass_):
     assert {case: efficiency for case, efficiency in efficiencies.items() if efficiency < 0.9} == {}
 
 
+@pytest.mark.parametrize("card", [H100, RTX_4090], ids=["H100", "RTX_4090"])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_large_window_with_stride_1_does_not_cost_its_area(card, channels_last, dtype):
+    case = Pool((4, 64, 128, 128), 31, 1, 15)
+    problem = shapes.avg_forward(dense(case.input, dtype, channels_last), case.window)
+    plan = planner.plan(problem, card)
+    counters = plans.sample(problem, plan, card, 4)[0]
+    read, written = (sum(c.bytes for c in counters if c.access == access) for access in ("copy_load", "global_store"))
+    assert written < read < 31 * written
+
+
 def sparse_tensor(view):
     """Zeros, whose pages take no memory until they are written."""
     memory = np.zeros(view.nbytes + 256, np.uint8)

@@ -10,7 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from gpuconv.functional.routing import is_ours
 from gpuconv.ops import pool as ops
-from gpuconv.ops.conv import is_nhwc
+from gpuconv.ops.conv import is_nhwc, shape_of
 from gpuconv.shapes import pool as shapes
 from gpuconv.shapes.arguments import IntOrPair
 
@@ -22,7 +22,8 @@ def _batched(op: str, input: Tensor, window: shapes.Window) -> Tensor:
         shape = shapes.batched_shape(op, input.shape, window)
         return input.contiguous().view(shape)
     n, c, h, w = input.stride()
-    plainly_readable = w == 1 or (c == 1 and n >= h >= w)  # Small layers are bound by the time spent here.
+    # Small layers are bound by the time spent here.
+    plainly_readable = w == 1 or (c == 1 and n >= h >= w and shape_of(input)[1] > 1)
     return input if plainly_readable else ops.readable(input, is_nhwc(input))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gpuconv.ops.conv import in_format, is_nhwc
+from gpuconv.ops.conv import in_format, is_nhwc, shape_of
 from gpuconv.ops.operator import Operator
 from gpuconv.shapes import pool as shapes
 
@@ -14,7 +14,8 @@ _AVERAGE = "SymInt[] window, bool count_include_pad, int? divisor"
 
 def readable(tensor: Tensor, channels_last: bool) -> Tensor:
     """The tuned kernels read only the format that they write. A copy costs less than doing without them."""
-    return tensor if tensor.stride(1 if channels_last else 3) == 1 else in_format(tensor, channels_last)
+    innermost = 1 if channels_last and shape_of(tensor)[1] > 1 else 3
+    return tensor if tensor.stride(innermost) == 1 else in_format(tensor, channels_last)
 
 
 def _remember_input(ctx: Any, x: Tensor, window: Sequence[int]) -> None:

@@ -16,6 +16,7 @@ INDICES = ("none", "compact", "plane")
 Window = tuple[int, ...]
 GLOBAL: Window = (1, 1)
 _LARGEST_OPTION = 2**31 - 1
+_LARGEST_PLANE = 2**38  # cells; the grid of the general kernels ends there
 
 
 class Axis(NamedTuple):
@@ -108,7 +109,7 @@ def sliding_window(op: str, kernel_size: Any, stride: Any, padding: Any, dilatio
 
 def adaptive_window(op: str, output_size: Any, shape: Sequence[int]) -> Window:
     """`output_size` as users give it, for an input of this shape. An entry of None keeps that axis."""
-    if not isinstance(output_size, (tuple, list)):
+    if not isinstance(output_size, (tuple, list, range)) and getattr(output_size, "ndim", 0) == 0:
         return pair(op, "output_size", output_size)
     if len(shape) <= len(output_size):
         raise ValueError(f"{op}: input has shape {tuple(shape)}; it needs more dimensions than {tuple(output_size)}")
@@ -154,6 +155,8 @@ def batched_shape(op: str, shape: Sequence[int], window: Window) -> tuple[int, .
 
 def _check_window(name: str, window: Window) -> None:
     if _is_adaptive(window):
+        if window[0] * window[1] > _LARGEST_PLANE or window[0] + window[1] > _LARGEST_PLANE:
+            raise RuntimeError(f"{name}: output_size is {window}, more than any memory holds; pass a smaller size")
         return require_at_least(name, "output_size", window, 0)
     if len(window) != 9:
         raise RuntimeError(f"{name}: window is {window}; build it with sliding_window or adaptive_window")
@@ -233,7 +236,9 @@ def _input_gradient(op: str, y: View, size: Pair, window: Window, channels_last:
         raise NotImplementedError(f"{name}: the gradient is {y.dtype}; convert it to one of {', '.join(FLOATS)}")
     rows, columns = _checked_axes(op, shape, y.dtype, window)
     if y.shape[2:] != (rows.outputs, columns.outputs):
-        raise RuntimeError(f"{name}: the gradient has shape {y.shape}; its planes must be {rows[1]}x{columns[1]}")
+        raise RuntimeError(
+            f"{name}: the gradient has shape {y.shape}; its planes must be {rows.outputs}x{columns.outputs}"
+        )
     if (y.shape[1] == 0 or y.shape[2] == 0 or y.shape[3] == 0) and not _is_mean(op, window):
         raise RuntimeError(f"{name}: the gradient has shape {y.shape}; only the batch may be empty")
     return dense(shape, y.dtype, channels_last), rows, columns

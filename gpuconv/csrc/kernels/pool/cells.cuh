@@ -42,15 +42,11 @@ struct Cells {
     }
   }
 
+  // Of whole 32-bit words.
   template <class Value>
   GPUCONV_DEVICE void store(unsigned offset, const Value& value, bool active = true) const {
     constexpr int kBytes = sizeof(Value) < 16 ? sizeof(Value) : 16, kPieces = sizeof(Value) / kBytes;
-    Pack<SharedWord<kBytes>, kPieces> pieces;
-    if constexpr (kBytes < 4) {
-      pieces[0][0] = bit_cast<Select<kBytes == 2, unsigned short, unsigned char>>(value);
-    } else {
-      pieces = bit_cast<decltype(pieces)>(value);
-    }
+    const auto pieces = bit_cast<Pack<SharedWord<kBytes>, kPieces>>(value);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       if constexpr (kShared) {

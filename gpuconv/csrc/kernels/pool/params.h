@@ -104,7 +104,7 @@ struct PoolScratch {
 
 struct PoolSeparableParams {
   PoolStagedParams staged;
-  PoolScratch between;  // the first pass's results
+  PoolScratch between;  // the first pass's results; those of two chunks take a second such array
   PoolItems across, down;
   int row_run, column_run;  // targets that are reduced together
   int strip;                // rows per item of the second pass, in whole runs

@@ -86,6 +86,8 @@ GPUCONV_DEVICE void deliver(const PoolResults& p, const Window& window, int numb
 // Whole contiguous planes, staged so that neither their size nor their alignment matters. 2^lane_shift threads own one.
 template <class T, int kThreads>
 struct PlaneReduction {
+  static constexpr int kBatch = 8;
+
   template <template <class, int> class Reducer>
   static GPUCONV_DEVICE void run(const PoolPlanesParams& p) {
     using State = Reducer<T, 1>;
@@ -117,13 +119,11 @@ struct PlaneReduction {
       store_shared(warps, result, threadIdx.x % kWarpSize == 0);
       __syncthreads();  // Every warp's candidate is written.
       if (lane > 0) return;
-      for (int i = 1; i < lanes / kWarpSize; ++i) result = combined<State>(result, load_shared<Candidate>(warps + i));
+      for (int j = 1; j < lanes / kWarpSize; ++j) result = combined<State>(result, load_shared<Candidate>(warps + j));
     }
     const int split = divide(blockIdx.x, p.results.splits).remainder;
     deliver<T, State>(p.results, window, tile.outer, tile.layers.first + layer, split, result, real && lane == 0);
   }
-
-  static constexpr int kBatch = 8;
 };
 
 // A window of any strides, straight from global memory. A block is `lanes` vectors of channels by `slices` of the

@@ -66,13 +66,7 @@ struct Maximum {
     }
   }
   GPUCONV_DEVICE Maximum moved(int) const { return *this; }
-  GPUCONV_DEVICE Pack<T, V> cells() const {
-    if constexpr (kPaired) {
-      return bit_cast<Pack<T, V>>(words);
-    } else {
-      return narrow_all<T>(words);
-    }
-  }
+  GPUCONV_DEVICE Pack<T, V> cells() const { return bit_cast<Pack<T, V>>(words); }  // where paired
   GPUCONV_DEVICE float value(int i) const {
     if constexpr (kPaired) {
       return widen(cells()[i]);

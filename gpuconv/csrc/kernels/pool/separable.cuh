@@ -79,15 +79,13 @@ struct TileAxis {
       for (int j = 1; j < kRun; ++j) states[j] = merged(states[j - 1], padded(start + axis.taps + j - 1));
       State before = padded(first - 1);
 #pragma unroll
-      for (int j = kRun - 2; j >= 0; --j) {
-        states[j] = merged(before, states[j]);
-        if (j > 0) before = merged(padded(start + j - 1), before);
+      for (int j = kRun - 1; j > 0; --j) {
+        if (target + j < targets.end) emit(target + j, states[j]);  // at once, which frees its registers
+        states[j - 1] = merged(before, states[j - 1]);
+        if (j > 1) before = merged(padded(start + j - 2), before);
       }
     }
-#pragma unroll
-    for (int j = 0; j < kRun; ++j) {
-      if (j < run && target + j < targets.end) emit(target + j, states[j]);
-    }
+    emit(target, states[0]);
   }
 };
 

@@ -21,6 +21,7 @@ struct Shape {
   }
 };
 
+// A shape, with the steps down, steps across and channels that a thread takes at a time.
 template <class Window, int kRowsValue, int kColumnsValue, int kVectorValue>
 struct Walk : Window {
   static constexpr int kRows = kRowsValue, kColumns = kColumnsValue, kVector = kVectorValue;
@@ -159,6 +160,7 @@ struct SlideBackward {
   template <class W>
   using Sums = Sum<T, W::kVector>[W::kTaps][W::kColumns * W::kStride];
 
+  // Each column of x takes the sum of the windows that cover it, and every row of the windows gets that sum.
   template <class W>
   static GPUCONV_DEVICE void add_averages(Sums<W>& sums, const PoolWindows& p, const Row<W>& row, const float* shares) {
     using State = Sum<T, W::kVector>;
@@ -177,6 +179,7 @@ struct SlideBackward {
     }
   }
 
+  // Registers cannot be indexed, so each cell compares the window's index with its own.
   template <class W>
   static GPUCONV_DEVICE void add_maxima(Sums<W>& sums, const PoolWindows& p, const Row<W>& row, int left) {
     constexpr bool kPlane = sizeof(typename W::Index) == 8;

@@ -17,6 +17,7 @@ THREADS = 256
 _RUN = 5  # as in separable.cuh
 _TILE_BYTES = 44 * 1024
 _TAP_CYCLES = 20
+_LARGE_WINDOW = 256  # cells
 _LONGEST_SUM = 512  # terms that one float32 sum takes in turn without drifting
 SEPARABLE = {
     (op, vector, dtype): Variant(
@@ -131,7 +132,10 @@ class _Tiled(NamedTuple):
 
     @property
     def tiler(self) -> Tiler:
-        return Tiler(self.totals, self.tensors["source"], self.source, lambda tile: self.layout(tile)[1])
+        # The halo of a large window needs the room more than the channels do.
+        large = self.axes[0].span * self.axes[1].span > _LARGE_WINDOW
+        depth_step = windows.chunk_elements(self.problem.x) if large else tiles.DEPTH_STEP
+        return Tiler(self.totals, self.tensors["source"], self.source, lambda tile: self.layout(tile)[1], depth_step)
 
     def plan(self, variant: Variant, device: Device) -> Plan:
         tile = self.tiler.choose(device, _TILE_BYTES)

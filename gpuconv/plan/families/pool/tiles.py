@@ -13,7 +13,10 @@ from gpuconv.shapes.view import WIDEST_ACCESS, View
 CHUNK = WIDEST_ACCESS
 _SMALLEST_TILE = 6 * 1024  # bytes; below it a block's set-up outweighs its work
 _SURELY_FITS = 1000  # source elements
-_DEPTH_STEP = 16  # channels, so that a tile of byte indices is whole chunks
+DEPTH_STEP = 16  # channels, so that a tile of byte indices is whole chunks
+_ROOM = (3, 2), (2, 4), (1, 8)  # blocks to an SM, and the rereading that makes so few worth it
+_LAYERS, _ROWS, _COLUMNS, _DEPTH = range(4)  # a `Box`'s dimensions
+_OUTWARDS = _COLUMNS, _ROWS, _LAYERS
 
 
 class Box(NamedTuple):
@@ -72,33 +75,51 @@ def layered(problem: PoolProblem, tensors: dict[str, tuple[str, View]]) -> dict[
     return result if all(max(tensor.strides[1:3]) < INT_LIMIT for tensor in result.values()) else None
 
 
+class _Span(NamedTuple):
+    """The part of a tile that is contiguous in global memory."""
+
+    pitches: list[int]  # of the dimensions that it joins to the depth: columns, rows and layers, in that order
+    bytes: int
+    aligned: bool  # whether it begins and ends on a chunk's boundary in every tile
+
+
+def _crowds_banks(layer_bytes: int) -> bool:
+    return layer_bytes % 64 == 0
+
+
+def _span(tensor: Layered, box: Box, whole: Sequence[bool], spread_layers: bool) -> _Span:
+    pitches: list[int] = []
+    size, uncut = box.depth * tensor.view.itemsize, whole[_DEPTH]
+    # What a span's ends can move by from one span or tile to the next.
+    shifts = [tensor.view.alignment, tensor.outer_stride]
+    shifts += [] if uncut else [size, tensor.sizes.depth * tensor.view.itemsize]
+    for dimension in _OUTWARDS:
+        stride = tensor.strides[dimension]
+        apart = spread_layers and dimension == _LAYERS and _crowds_banks(size)
+        if box[dimension] > 1 and (not uncut or stride != size or apart):
+            shifts += tensor.strides[: dimension + 1]
+            break
+        pitches.append(size)
+        size, uncut = size * box[dimension], uncut and whole[dimension]
+        shifts.append(0 if uncut else stride)
+    return _Span(pitches, size, not any(shift % CHUNK for shift in (*shifts, size)))
+
+
 def stage(tensor: Layered, box: Box, whole: Sequence[bool], spread_layers: bool = False) -> Stage:
     """The layout of tiles of at most `box`, each of which holds all of the tensor's dimensions that are `whole`.
 
     `spread_layers` keeps a chunk between layers that would otherwise start on the same few banks.
     """
-    extent = span = box.depth * tensor.view.itemsize
-    flat, joined, pitches = whole[3], 0, []
-    steps = [tensor.view.alignment, tensor.outer_stride, 0 if flat else tensor.sizes.depth * tensor.view.itemsize]
-    steps += [0 if flat else extent]
-    for level, dimension in enumerate((2, 1, 0)):
-        size, stride = box[dimension], tensor.strides[dimension]
-        apart = spread_layers and dimension == 0 and extent % 64 == 0
-        if joined == level and (size == 1 or (flat and stride == span and not apart)):
-            joined, flat = joined + 1, flat and whole[dimension]
-            steps.append(0 if flat else stride)
-            pitches.append(span)
-            extent = span = span * size
-            continue
-        steps.append(stride)
-        if joined == level and any(step % CHUNK for step in (*steps, span, *tensor.strides[:dimension])):
+    span = _span(tensor, box, whole, spread_layers)
+    pitches, extent, joined = list(span.pitches), span.bytes, len(span.pitches)
+    for dimension in _OUTWARDS[joined:]:
+        if len(pitches) == joined and not span.aligned:
             extent += 2 * CHUNK  # A misaligned span's chunks reach out at both ends.
-        elif apart:
+        elif spread_layers and dimension == _LAYERS and _crowds_banks(extent):
             extent += CHUNK
-        pitches.append(extent + (stride - extent) % CHUNK)
-        extent = pitches[-1] * size
-    aligned = not any(step % CHUNK for step in (*steps, span))
-    counts = [size if level >= joined else 1 for level, size in enumerate((box.columns, box.rows, box.layers))]
+        pitches.append(extent + (tensor.strides[dimension] - extent) % CHUNK)
+        extent = pitches[-1] * box[dimension]
+    columns, rows, layers = [1] * joined + [box[dimension] for dimension in _OUTWARDS[joined:]]  # counted in spans
     params = {
         "data": tensor.role,
         "outer_stride": tensor.outer_stride,
@@ -106,13 +127,13 @@ def stage(tensor: Layered, box: Box, whole: Sequence[bool], spread_layers: bool 
         **dict(zip(("column_pitch", "row_pitch", "layer_pitch"), pitches, strict=True)),
         "element": tensor.view.itemsize,
         "joined": joined,
-        "aligned": aligned,
-        "spans": prod(counts),
-        "span_chunks": max(span // CHUNK, 1),
-        "row_spans": counts[0],
-        "layer_rows": counts[1],
+        "aligned": span.aligned,
+        "spans": layers * rows * columns,
+        "span_chunks": max(span.bytes // CHUNK, 1),
+        "row_spans": columns,
+        "layer_rows": rows,
     }
-    return Stage(params, round_up(extent if aligned else extent + CHUNK, CHUNK))
+    return Stage(params, round_up(extent if span.aligned else extent + CHUNK, CHUNK))
 
 
 def whole_dimensions(tile: Box, totals: Box) -> list[bool]:
@@ -152,6 +173,14 @@ def windows_of(axis: Axis, inputs: int) -> int:
     return min(axis.outputs, (inputs + axis.span - 2) // axis.stride + 1)
 
 
+def _is_worth_its_room(size: int, rereading: float, device: Device) -> bool:
+    """Whether to keep a tile of `size` bytes, when cutting it would have each input read `rereading` times.
+
+    Fewer blocks to an SM hide less latency, but a tile not much larger than a window costs its area per output.
+    """
+    return any(rereading > most and size <= device.shared_per_block // blocks for blocks, most in _ROOM)
+
+
 class Tiler(NamedTuple):
     """Chooses the tile of a kernel that needs `shared_bytes(tile)` and reads the box `source(tile)`."""
 
@@ -159,7 +188,12 @@ class Tiler(NamedTuple):
     tensor: Layered  # the source
     source: Callable[[Box], Box]
     shared_bytes: Callable[[Box], int]
-    steps: Box = Box(1, 1, 1, _DEPTH_STEP)  # a dimension is cut only at multiples of its step
+    depth_step: int = DEPTH_STEP
+
+    @property
+    def steps(self) -> Box:
+        """A dimension is cut only at multiples of its step."""
+        return Box(1, 1, 1, self.depth_step)
 
     @property
     def smallest(self) -> Box:
@@ -170,19 +204,19 @@ class Tiler(NamedTuple):
         return prod(self.source(smallest)) <= _SURELY_FITS or self.shared_bytes(smallest) <= device.shared_per_block
 
     def choose(self, device: Device, budget: int) -> Box:
-        """As large as `budget` allows, or smaller to fill the card; larger only where cuts would double the reading."""
+        """As large as `budget` allows, or smaller to fill the card; larger only where a cut would cost too much."""
         tile = self.totals._replace(layers=1)
         size = self.shared_bytes(tile)
         budget = min(budget, max(size * self.totals.layers * self.tensor.outer // (4 * device.sms), _SMALLEST_TILE))
         if size <= budget:
             each = self.shared_bytes(tile._replace(layers=16)) // 16 + 1  # with any room between layers
-            return self._cut(self.totals, 0, budget // each)
+            return self._cut(self.totals, _LAYERS, budget // each)
         least = self._reading(tile)
         while size > budget:
             share = max(budget / size, 0.5)
-            cuts = [self._cut(tile, d, int(tile[d] * share)) for d in (1, 2, 3) if tile[d] > self.steps[d]]
-            best = min(cuts, key=self._reading, default=None)
-            if best is None or (self._reading(best) > 2 * least and size <= device.shared_per_block // 3):
+            cuttable = [dimension for dimension in (_ROWS, _COLUMNS, _DEPTH) if tile[dimension] > self.steps[dimension]]
+            best = min((self._cut(tile, d, int(tile[d] * share)) for d in cuttable), key=self._reading, default=None)
+            if best is None or _is_worth_its_room(size, self._reading(best) / least, device):
                 break
             tile, size = best, self.shared_bytes(best)
         return tile
@@ -197,11 +231,10 @@ class Tiler(NamedTuple):
         """Bytes read per unit of work, counting halos, what the ends of a span waste, and a little for each strip."""
         source = self.source(tile)
         span = source.depth * self.tensor.view.itemsize
-        waste = 48
-        if tile.depth < self.totals.depth:
-            waste = 48 if self.tensor.strides.columns % 32 else 12
-        else:
+        if tile.depth >= self.totals.depth:
             span *= source.columns * (source.rows if tile.columns >= self.totals.columns else 1)
+        whole_sectors = tile.depth < self.totals.depth and self.tensor.strides.columns % 32 == 0
+        waste = 12 if whole_sectors else 48  # bytes
         return prod(source) * (1 + waste / span) * (1 + 0.25 / tile.rows) / prod(tile)
 
 
