@@ -110,7 +110,8 @@ def _plan(work: Pass, device: Device, patch: Patch) -> Plan:
     slices = ceil_div(patches, THREADS // lanes)
     block_patches = ceil_div(patches, slices)
     workers = THREADS // (lanes * block_patches)
-    across = padded_across(work, tile, tile.columns) if work.source.itemsize == 4 else tile.columns
+    word_apart = work.source.itemsize * work.columns.down == 4
+    across = padded_across(work, tile, tile.columns) if word_apart else tile.columns
     strip = _strip(work, tile._replace(columns=across), workers)
     source_offset, output_offset, end = _offsets(work, tile)
     shared_bytes = max(end, patch.table_bytes)
