@@ -66,10 +66,29 @@ GPUCONV_DEVICE T* step_bytes(T* pointer, int index, int stride) {
   return result;
 }
 
+#define GPUCONV_STORE_IF(store, ...)                                                                              \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global." store "; }" ::"l"(target), "r"(int(active)), \
+               __VA_ARGS__)
+
+// To global memory that this launch does not read back. An assignment could be split into narrower stores, or become
+// a generic one, which shared-memory loads must wait for.
 template <class V>
 GPUCONV_DEVICE void store_global(void* target, const V& value, bool active = true) {
-  if (active) *static_cast<Word<V>*>(target) = bit_cast<Word<V>>(value);
+  const auto word = bit_cast<Word<V>>(value);
+  if constexpr (sizeof(V) == 16) {
+    GPUCONV_STORE_IF("v4.u32 [%0], {%2, %3, %4, %5}", "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
+  } else if constexpr (sizeof(V) == 8) {
+    GPUCONV_STORE_IF("v2.u32 [%0], {%2, %3}", "r"(word.x), "r"(word.y));
+  } else if constexpr (sizeof(V) == 4) {
+    GPUCONV_STORE_IF("u32 [%0], %2", "r"(word));
+  } else if constexpr (sizeof(V) == 2) {
+    GPUCONV_STORE_IF("u16 [%0], %2", "h"(word));
+  } else {
+    GPUCONV_STORE_IF("u8 [%0], %2", "r"(unsigned(word)));
+  }
 }
+
+#undef GPUCONV_STORE_IF
 
 template <class V>
 GPUCONV_DEVICE V load_shared(const void* source, bool active = true) {
