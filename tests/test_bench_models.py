@@ -55,6 +55,16 @@ def test_our_contenders_alone_run_our_kernels(device, task):
         assert bool(launches) == name.startswith("gpuconv")
 
 
+def test_a_deep_network_does_not_compute_zeros():
+    def build():
+        return torch.nn.Sequential(
+            *(m for _ in range(12) for m in (torch.nn.Conv2d(3, 3, 1, bias=False), torch.nn.BatchNorm2d(3)))
+        )
+
+    steps = models._steps(networks.Network(build, 2, 4), "latency", 1, parse("--no-compile"), torch.device("cpu"))
+    assert steps["eager nchw"]().std() > 0.3
+
+
 @pytest.mark.parametrize("name", networks.NETWORKS)
 def test_batch_norm_folds_out_of_every_peer(name):
     pytest.importorskip("torchvision")

@@ -191,6 +191,13 @@ def test_a_reverted_graph_keeps_its_padding_modes(device):
     assert_trains_alike(gpuconv.convert(graph), reference, x, device)
 
 
+def test_a_feature_extractor_stays_converted_in_both_modes(device):
+    extraction = pytest.importorskip("torchvision.models.feature_extraction")
+    model = gpuconv.convert(extraction.create_feature_extractor(SmallNet(), ["mean"]).to(device, torch.float64))
+    for training in (True, False):
+        assert launches_of(model.train(training), images().to(device)) == SMALL_NET_CALLS
+
+
 def test_a_method_other_than_forward_is_redirected_too(device):
     class Headed(nn.Module):
         def forward_head(self, x):
@@ -219,6 +226,11 @@ def test_skipped_layers_stay_on_pytorch(any_device, skip, left):
     assert launches_of(gpuconv.convert(model, skip), x.to(any_device)) == SMALL_NET_CALLS - left
     assert launches_of(pickle.loads(pickle.dumps(model)), x.to(any_device)) == SMALL_NET_CALLS - left
     assert_close(model(x.to(any_device)), reference(x))
+
+
+def test_skip_takes_one_module(device):
+    model = SmallNet().to(device, torch.float64)
+    assert launches_of(gpuconv.convert(model, model.up), images().to(device)) == SMALL_NET_CALLS - 1
 
 
 @pytest.mark.parametrize(

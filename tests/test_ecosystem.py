@@ -147,6 +147,18 @@ def test_a_copy_stays_converted_and_uses_its_own_weights(pair, device, duplicate
     assert_trains_alike(twin, reference, images(), device)
 
 
+def test_a_gradient_of_zeros_that_has_no_memory_is_not_read(pair, device):
+    model, _ = pair
+    model.features[0](images().to(device)).sgn().sum().backward()
+    assert not model.features[0].weight.grad.any()
+
+
+def test_autocast_lowers_a_residual_where_pytorch_convolves_too():
+    x = torch.ones(1, 1, 1, 1)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert gpuconv.fused_conv2d(x, x, residual=x).dtype == torch.bfloat16
+
+
 def test_inference_mode(pair, device):
     model, reference = pair
     x = images()

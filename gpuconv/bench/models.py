@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse as fold_batch_norm
+from torch.optim.swa_utils import update_bn
 
 import gpuconv
 from gpuconv import info
@@ -75,8 +76,10 @@ def _steps(
 ) -> dict[str, Step]:
     dtype, training = getattr(torch, options.dtype), task == "training"
     stored = torch.float32 if training else dtype
-    stock = network.build().to(device, stored).train(training)
-    images = torch.randn(batch, 3, network.side, network.side, device=device, dtype=stored)
+    stock, images = network.build().to(device), torch.randn(batch, 3, network.side, network.side, device=device)
+    # With fresh statistics a deep network's activations vanish, and in float16 every contender would compute zeros.
+    update_bn([images[:8]], stock)
+    stock, images = stock.to(stored).train(training), images.to(stored)
     steps = {}
     for (name, layout), prepare in _preparers(task, not options.no_compile).items():
         model = prepare(copy.deepcopy(stock).to(memory_format=LAYOUTS[layout]))

@@ -60,7 +60,10 @@ def convolve(
 
     `pool` appends 2x2 max pooling, for inference. `channels_last` overrides the output's format.
     """
-    if not is_ours("conv2d", input):
+    ours = is_ours("conv2d", input)
+    if residual is not None and (dtype := autocast_dtype(input)):
+        residual = autocast(residual, dtype)
+    if not ours:
         y = torch_conv2d(input, weight, bias, *options, padding_mode=padding_mode)
         y = activations.activate(y if residual is None else y + residual, activation, negative_slope)
         y = F.max_pool2d(y, 2) if pool else y
@@ -73,7 +76,6 @@ def convolve(
             channels_last = _channels_last(x, weight)
         x = ops.for_groups(x, geometry[3], channels_last)
         if residual is not None:
-            residual = residual if autocast_dtype(x) is None else autocast(residual, x.dtype)
             residual = residual.unsqueeze(0) if input.dim() == 3 else residual
             residual = ops.in_format(residual, channels_last) if residual.dim() == 4 else residual
     # A backward pass that needs the activation's input would have to convolve again; keeping that input is cheaper.

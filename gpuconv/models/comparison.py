@@ -124,6 +124,8 @@ def compare(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Comparison
     """
     require_module("compare", model)
     copy = revert(clone(model))
+    for parameter in copy.parameters():
+        parameter.requires_grad = False  # Or autocast would cast each filter once for all of PyTorch's timed calls.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), _Comparer(copy) as comparer:
         copy(*inputs, **keyword_inputs)
     Console().print(comparer.layers)

@@ -14,7 +14,7 @@ from gpuconv.models.fused import FusedModel
 from gpuconv.models.scanning import calling_methods
 
 Model = TypeVar("Model", bound=nn.Module)
-Skip = Iterable[str | nn.Module | type] | str | type
+Skip = Iterable[str | nn.Module | type] | str | nn.Module | type
 
 OWN_CALLS = "forward"  # The name `block.forward` means the calls that `block` makes itself, without its children.
 
@@ -37,7 +37,7 @@ def clone(model: Model) -> Model:
 def skipped_modules(model: nn.Module, skip: Skip) -> set[nn.Module]:
     named = dict(model.named_modules(remove_duplicate=False))
     skipped: set[nn.Module] = set()
-    for entry in [skip] if isinstance(skip, (str, type)) else skip:
+    for entry in [skip] if isinstance(skip, (str, nn.Module, type)) else skip:
         if isinstance(entry, type):
             skipped.update(*(module.modules() for module in named.values() if issubclass(type(module), entry)))
         elif isinstance(entry, nn.Module):
@@ -90,7 +90,9 @@ def retarget(graph: fx.Graph, ours: bool) -> None:
 
 def _apply(module: nn.Module, recipe: Recipe) -> None:
     if isinstance(module, fx.GraphModule):
-        retarget(module.graph, recipe.use_our_layer)
+        for value in vars(module).values():  # torchvision's feature extractors hold a graph for each mode.
+            if isinstance(value, fx.Graph):
+                retarget(value, recipe.use_our_layer)
         module.recompile()
     else:
         set_class(module, derive(recipe))

@@ -24,12 +24,15 @@ def name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", "")) if node.op == "call_function" else ""
 
 
+def is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
 def mutated(node: fx.Node) -> Any:
     """The argument that a call of a function or method overwrites, if any."""
     if node.target is in_place:
         return node.args[1]
-    name = name_of(node)
-    if (name.endswith("_") and not name.endswith("__")) or node.kwargs.get("inplace") is True:
+    if is_in_place(name_of(node)) or node.kwargs.get("inplace") is True:
         return next(iter(node.all_input_nodes), None)
     return node.kwargs.get("out")
 

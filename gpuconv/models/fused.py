@@ -14,6 +14,7 @@ from gpuconv.functional.routing import autocast_dtype
 from gpuconv.models.redirect import scoped
 from gpuconv.ops import activations
 from gpuconv.ops.conv import is_nhwc
+from gpuconv.ops.operator import hashable
 from gpuconv.shapes.conv import conv_geometry, padded, spans
 
 
@@ -25,15 +26,19 @@ class FrozenLayer(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, options: Sequence[Any]) -> None:
         super().__init__()
-        self.options: Any = tuple(tuple(option) if isinstance(option, list) else option for option in options)
+        self.options: Any = hashable(options)
         self.register_buffer("weight", weight)
         self.register_buffer("bias", bias)
         self.training = False
+        self.batched = False  # whether a folded constant had a batch axis, which the output then has too
+
+    def _images(self, input: Tensor) -> Tensor:
+        return input[None] if self.batched and input.dim() == 3 else input
 
 
 class FrozenConvTranspose2d(FrozenLayer):
     def forward(self, input: Tensor) -> Tensor:
-        return conv_transpose2d(input, self.weight, self.bias, *self.options)
+        return conv_transpose2d(self._images(input), self.weight, self.bias, *self.options)
 
 
 @dataclass
@@ -73,7 +78,7 @@ class FusedConv2d(FrozenLayer):
         return residual.shape == shape and residual.dtype == (autocast_dtype(input) or input.dtype) and same_format
 
     def forward(self, input: Tensor, residual: Any = None) -> Tensor:
-        tail, weight, bias = self.tail, self.weight, self.bias
+        input, tail, weight, bias = self._images(input), self.tail, self.weight, self.bias
         channels_last = self.channels_last or is_nhwc(input)
         if not tail.add or self._fits(residual, input, weight, channels_last):
             return convolve(

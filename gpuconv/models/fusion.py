@@ -10,7 +10,7 @@ from gpuconv.models.classes import original_class
 from gpuconv.models.conversion import Skip, clone, convert_except, require_module, retarget, skipped_modules
 from gpuconv.models.fused import FusedForward, FusedModel
 from gpuconv.models.rewriter import LayerPool, Rewriter
-from gpuconv.models.scanning import assigned_attributes
+from gpuconv.models.scanning import written_attributes
 from gpuconv.models.tracer import Tracer, has_optional_arguments, is_stock, required_arguments
 
 _log = logging.getLogger(__name__)
@@ -22,8 +22,10 @@ def _untraced(model: nn.Module) -> Iterator[nn.Module]:
         hooked = module._forward_pre_hooks and module._parameters  # as by pruning, which recomputes the weight
         if hooked or "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
             yield module
-        elif assigned := assigned_attributes(original_class(module)):  # as in `block.size = x.shape[2:]`
-            yield from (inner for inner in module.modules() if assigned & (vars(inner) | inner._parameters).keys())
+        if written := written_attributes(original_class(module)):  # as in `block.size = x.shape[2:]`
+            for inner in module.modules():
+                if written & {*vars(inner), *inner._parameters, *inner._buffers}:
+                    yield inner
 
 
 class _Fuser:
@@ -54,7 +56,7 @@ class _Fuser:
             return
         called = [module.get_submodule(node.target) for node in graph.find_nodes(op="call_module")]
         retarget(graph, ours=True)
-        if fused := Rewriter(module, graph, tracer.constants, self.layers).rewrite():
+        if fused := Rewriter(tracer, self.layers).rewrite():
             self.graphs[module] = fused
         if exposed or has_optional_arguments(module):
             for block in (child for child in module.children() if child._modules):
@@ -77,7 +79,8 @@ def fuse(model: nn.Module, skip: Skip = ()) -> FusedModel:
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ValueError(f"fuse: {name} has no values yet; load the weights, or run a lazy model once, first")
     originals, copy = skipped_modules(model, skip), clone(model)
-    skipped = {twin for module, twin in zip(model.modules(), copy.modules(), strict=True) if module in originals}
+    names = {name for name, module in model.named_modules(remove_duplicate=False) if module in originals}
+    skipped = {twin for name, twin in copy.named_modules() if name in names}
     convert_except(copy, skipped)
     fuser = _Fuser({*skipped, *_untraced(copy)})
     with torch.no_grad():

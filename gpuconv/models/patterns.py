@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from gpuconv.functional.pool import max_pool2d
 from gpuconv.models import effects
-from gpuconv.models.tracer import is_sealed
+from gpuconv.models.tracer import Tracer
 
 _ACTIVATION_MODULES = {
     nn.ReLU: "relu", nn.ReLU6: "relu6", nn.LeakyReLU: "leaky_relu", nn.SiLU: "silu", nn.GELU: "gelu",
@@ -42,6 +42,7 @@ class Affine(NamedTuple):
 
     scale: Tensor
     shift: Tensor
+    batched: bool = False  # whether broadcasting gives the result a batch axis, if `x` has none
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
@@ -80,9 +81,9 @@ def is_halving_max_pool(node: fx.Node) -> bool:
 class Matcher:
     """The patterns that need the traced module's state."""
 
-    def __init__(self, root: nn.Module, constants: set[fx.Node]) -> None:
-        self.root, self.constants = root, constants
-        self._interpreter = fx.Interpreter(root, graph=fx.Graph())
+    def __init__(self, tracer: Tracer) -> None:
+        self.root, self.constants, self._is_opaque = tracer.root, tracer.constants, tracer.is_opaque
+        self._interpreter = fx.Interpreter(self.root, graph=fx.Graph())
 
     def is_constant(self, value: Any) -> bool:
         nodes: list[fx.Node] = []
@@ -100,7 +101,7 @@ class Matcher:
 
     def _stock_module(self, node: fx.Node) -> Any:
         module = self.root.get_submodule(str(node.target)) if node.op == "call_module" else None
-        return None if module is None or is_sealed(module) else module
+        return None if module is None or self._is_opaque(module) else module
 
     def activation(self, node: fx.Node) -> tuple[str, float] | None:
         """Its name and its negative slope."""
@@ -143,7 +144,8 @@ class Matcher:
                 return None
         elif not isinstance(value, (int, float)):
             return None
+        batched = isinstance(value, Tensor) and value.dim() == 4
         value = torch.as_tensor(value, dtype=torch.float64, device=like.device).flatten()
         one, zero = torch.ones_like(value), torch.zeros_like(value)
         forms = {"add": (one, value), "sub": (one, -value), "mul": (value, zero), "div": (1 / value, zero)}
-        return Affine(*forms[found.name])
+        return Affine(*forms[found.name], batched)

@@ -10,11 +10,12 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from gpuconv.functional.conv import conv2d, conv_transpose2d
 from gpuconv.models import effects, patterns
 from gpuconv.models.fused import FrozenConvTranspose2d, FrozenLayer, FusedConv2d
+from gpuconv.models.tracer import Tracer
 
 _RANK = ("ndim", "dim")
 _METADATA = (*_RANK, "shape", "size", "dtype", "device")
@@ -50,8 +51,8 @@ class LayerPool:
 
 
 class Rewriter:
-    def __init__(self, root: nn.Module, graph: fx.Graph, constants: set[fx.Node], pool: LayerPool) -> None:
-        self.graph, self.match, self.pool = graph, patterns.Matcher(root, constants), pool
+    def __init__(self, tracer: Tracer, pool: LayerPool) -> None:
+        self.graph, self.match, self.pool = tracer.graph, patterns.Matcher(tracer), pool
         self.layers: dict[fx.Node, FrozenLayer] = {}
 
     def rewrite(self) -> fx.GraphModule | None:
@@ -104,6 +105,7 @@ class Rewriter:
             if not all(tensor.isfinite().all() for tensor in rounded):  # A scale can push float16 out of range.
                 return
             layer.weight, layer.bias = rounded
+            layer.batched |= affine.batched
             self._absorb(node, reader)
 
     def _nothing_changes_between(self, first: fx.Node, last: fx.Node) -> bool:

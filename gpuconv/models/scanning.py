@@ -10,12 +10,14 @@ from typing import Any
 
 from torch import nn
 
+from gpuconv.models.effects import is_in_place
 from gpuconv.models.replacements import FUNCTIONS
 
 _CALL_DEPTH = 4  # how many helper functions deep a call is looked for
 _NAMES = {function.__name__ for function in FUNCTIONS} - {"mean"}
 _IDENTITIES = {id(function) for function in FUNCTIONS if function.__name__ != "mean"}
 _LIBRARIES = ("torch", "gpuconv", "builtins")
+_WRITERS = {"train", "setattr", "load_state_dict", "functional_call"}  # of a module's state, without naming it
 
 
 def _is_library(definition: Any) -> bool:
@@ -109,12 +111,26 @@ def calling_methods(module: nn.Module, cls: type) -> frozenset[str]:
     )
 
 
+def _written(code: CodeType) -> Iterator[str]:
+    """What the code assigns, and what it overwrites in other objects. Tracing shows a module overwriting its own."""
+    instructions = list(dis.get_instructions(code))
+    yield from (i.argval for i in instructions if i.opname == "STORE_ATTR")
+    for owner, tensor, method in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        chained = tensor.opname == "LOAD_ATTR" and method.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if chained and is_in_place(method.argval) and owner.argval != "self":
+            yield tensor.argval
+
+
 @lru_cache(maxsize=1024)
-def assigned_attributes(cls: type) -> frozenset[str]:
-    """The attributes, of any object, that `forward` or a method that it calls assigns."""
+def written_attributes(cls: type) -> frozenset[str]:
+    """The attributes, of any object, that `forward` or a method that it calls assigns or overwrites.
+
+    Where they cannot be told, the answer holds `training`, which every module has.
+    """
     methods, reached, count = list(_methods(cls)), {"forward"}, 0
     while len(reached) > count:
         count = len(reached)
         reached |= {used for name, method in methods if name in reached for used in _names(unwrap(method))}
     codes = [code for name, method in methods if name in reached for code in _codes(unwrap(method).__code__)]
-    return frozenset(i.argval for code in codes for i in dis.get_instructions(code) if i.opname == "STORE_ATTR")
+    written = {name for code in codes for name in _written(code)}
+    return frozenset({"training"} if "data" in written or reached & _WRITERS else written)

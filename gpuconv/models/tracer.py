@@ -22,13 +22,10 @@ from torch.utils._pytree import tree_leaves
 
 from gpuconv.models import effects
 from gpuconv.models.scanning import plain_helper
+from gpuconv.models.watcher import UntraceableError, Watcher
 
 _IDENTITIES_IN_EVAL = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _CONTAINERS = (list, dict, set)
-
-
-class UntraceableError(Exception):
-    """A graph would not do what the module does."""
 
 
 class _InPlaceOperators:
@@ -54,7 +51,8 @@ class _Proxy(_InPlaceOperators, fx.Proxy):
 
 
 class _Attribute(_InPlaceOperators, fx.proxy.Attribute):
-    pass
+    def __hash__(self) -> int:
+        raise UntraceableError(f"it looks a tensor's {self.attr} up in a set or dict")
 
 
 def _refusing_proxies(question: Callable[..., bool]) -> Callable[..., bool]:
@@ -109,7 +107,7 @@ def is_stock(module: nn.Module) -> bool:
     return type_before_parametrizations(module).__module__.startswith(("torch.nn", "torch.ao.nn"))
 
 
-def is_sealed(module: nn.Module) -> bool:
+def _is_sealed(module: nn.Module) -> bool:
     """Whether calling the module does more than its class's `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
@@ -131,8 +129,8 @@ class Tracer(fx.Tracer):
     def __init__(self, opaque: set[nn.Module]) -> None:
         super().__init__()
         self.constants: set[fx.Node] = set()  # values that depend on parameters and buffers alone
-        self.opaque = set(opaque)
-        self._patches = ExitStack()
+        self._opaque = set(opaque)
+        self._patches, self._watcher = ExitStack(), Watcher(self._may_be_none)
 
     def trace_module(self, module: nn.Module) -> fx.Graph:
         with (
@@ -141,9 +139,22 @@ class Tracer(fx.Tracer):
             _containers_unchanged(module),
             patch.object(nn.Module, "__setattr__", _refuse_state),
             patch.multiple(builtins, isinstance=_refusing_proxies(isinstance), hasattr=_refusing_proxies(hasattr)),
+            self._watcher,
         ):
             self._contexts = _contexts()
-            return self.trace(module)
+            graph = self.trace(module)
+            self._watcher.require_unbroken()
+            return graph
+
+    def is_opaque(self, module: nn.Module) -> bool:
+        """Whether nothing may be assumed about what the module does, or about its weights."""
+        return module in self._opaque or _is_sealed(module)
+
+    def _may_be_none(self, node: fx.Node) -> bool:
+        if node.op == "call_module":
+            module = self.root.get_submodule(str(node.target))
+            return self.is_opaque(module) or not is_stock(module)
+        return effects.name_of(node) in ("getitem", "getattr", "get", "pop") or node.meta.get("is_wrapped", False)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
@@ -166,7 +177,9 @@ class Tracer(fx.Tracer):
         node = super().create_node(*args, **kwargs)
         if _contexts() != self._contexts:
             raise UntraceableError("it switches autocast, gradients or cuDNN's settings")
-        if isinstance(written := effects.mutated(node), fx.Node) and written in self.constants:
+        in_place = node.op == "call_module" and vars(self.root.get_submodule(str(node.target))).get("inplace")
+        written = node.all_input_nodes if in_place else [effects.mutated(node)]
+        if any(isinstance(value, fx.Node) and value in self.constants for value in written):
             raise UntraceableError("it may overwrite a parameter or buffer")
         if self._is_constant(node):
             self.constants.add(node)
@@ -177,27 +190,35 @@ class Tracer(fx.Tracer):
             return isinstance(self.root.get_submodule(str(node.target)), ParametrizationList)
         if node.op in ("call_function", "call_method"):
             return self.constants.issuperset(node.all_input_nodes) and not effects.is_random(node)
-        return node.op == "get_attr"
+        return (
+            node.op == "get_attr" and self.root.get_submodule(str(node.target).rpartition(".")[0]) not in self._opaque
+        )
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return is_sealed(m) or m in self.opaque or (is_stock(m) and not isinstance(m, nn.Sequential))
+        return self.is_opaque(m) or (is_stock(m) and not isinstance(m, nn.Sequential))
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if type(m) in _IDENTITIES_IN_EVAL and len(args) == 1 and not is_sealed(m):
+        self._watcher.require_unbroken()
+        if type(m) in _IDENTITIES_IN_EVAL and len(args) == 1 and not self.is_opaque(m):
             return args[0]
         path = self.path_of_module(m)
         while not self.is_leaf_module(m, path):
             count = len(self.graph.nodes)
             try:
                 with _containers_unchanged(m):
-                    return forward(*args, **kwargs)
+                    output = forward(*args, **kwargs)
+                self._watcher.require_unbroken()
+                return output
             except Exception as error:  # Tracing runs the user's code on proxies, which can fail in any way.
+                self._watcher.resume()
                 for node in reversed(list(self.graph.nodes)[count:]):
                     self.graph.erase_node(node)
                 if _has_container(args, kwargs) or not self._seal_helper(error):
-                    self.opaque.add(m)
+                    self._opaque.add(m)
         if _has_container(args, kwargs):
             raise UntraceableError(f"{path} may change a container that it is given")
+        if type(m).__call__ is not nn.Module.__call__:
+            raise UntraceableError(f"{path} has a __call__ of its own, which would run twice")
         return self.create_proxy("call_module", path, args, kwargs)
 
     def _seal_helper(self, error: Exception) -> bool:

@@ -22,7 +22,7 @@ _library = torch.library.Library("gpuconv", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def _hashable(options: Sequence[Any]) -> tuple[Any, ...]:
+def hashable(options: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(tuple(option) if isinstance(option, list) else option for option in options)
 
 
@@ -85,10 +85,10 @@ class Operator:
 
     def _problem(self, inputs: Sequence[Any]) -> Any:
         views = [None if tensor is None else view_of(tensor) for tensor in inputs[: self.tensor_count]]
-        return self.describe(*views, *_hashable(inputs[self.tensor_count :]))
+        return self.describe(*views, *hashable(inputs[self.tensor_count :]))
 
     def _kernel(self, *inputs: Any) -> Any:
-        output = run(self.describe, inputs[: self.tensor_count], _hashable(inputs[self.tensor_count :]))
+        output = run(self.describe, inputs[: self.tensor_count], hashable(inputs[self.tensor_count :]))
         if isinstance(output, Tensor):
             return output
         return tuple(inputs[0].new_empty(0) if tensor is None else tensor for tensor in output)
@@ -129,8 +129,9 @@ class Operator:
         tensors, differentiate = inputs[: self.tensor_count], False
         for tensor in tensors:
             if tensor is not None:
-                # The dispatcher resolves subclasses, batched gradients and lazily negated views.
-                if type(tensor) not in _PLAIN_TYPES or not _has_storage(tensor) or tensor.is_neg():
+                # The dispatcher resolves subclasses, batched gradients, lazily negated views and zeros with no memory.
+                plain = type(tensor) in _PLAIN_TYPES and _has_storage(tensor)
+                if not plain or tensor.is_neg() or tensor._is_zerotensor():
                     return self.op(*inputs)
                 differentiate = differentiate or tensor.requires_grad
         if differentiate and torch.is_grad_enabled():
