@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
 import gpuconv
 from bench import host_cost
@@ -57,9 +58,7 @@ def test_our_contenders_alone_run_our_kernels(device, task):
 
 def test_a_deep_network_does_not_compute_zeros():
     def build():
-        return torch.nn.Sequential(
-            *(m for _ in range(12) for m in (torch.nn.Conv2d(3, 3, 1, bias=False), torch.nn.BatchNorm2d(3)))
-        )
+        return nn.Sequential(*(nn.Sequential(nn.Conv2d(3, 3, 1, bias=False), nn.BatchNorm2d(3)) for _ in range(12)))
 
     steps = models._steps(networks.Network(build, 2, 4), "latency", 1, parse("--no-compile"), torch.device("cpu"))
     assert steps["eager nchw"]().std() > 0.3
@@ -70,7 +69,7 @@ def test_batch_norm_folds_out_of_every_peer(name):
     pytest.importorskip("torchvision")
     with torch.device("meta"):
         folded = models.fold_batch_norm(networks.NETWORKS[name].build().eval())
-    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in folded.modules())
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in folded.modules())
 
 
 def test_host_cost_lists_every_op_in_both_passes_and_leaves_the_launcher_working(device, monkeypatch, capsys):

@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 
 import gpuconv
 from tests.fuse_cases import Net, check_fused, overwritten_alias, residual_block
-from tests.model_cases import images
+from tests.model_cases import Ops, assert_close, images
 
 
 def overwritten_input(net, x):
@@ -235,6 +235,18 @@ def test_hooks_still_run(device):
     model.a.register_forward_hook(lambda module, inputs, output: output * 2)
     model.relu.register_forward_pre_hook(lambda module, inputs: inputs[0] - 1)
     check_fused(model, device)
+
+
+def test_a_hook_added_after_fusing_runs_until_it_is_removed(device):
+    model, x, seen = Net(residual_block).to(device, torch.float64).eval(), images().to(device), []
+    fused = gpuconv.fuse(model)
+    fused(x)
+    with fused.model.a.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+        fused(x)
+    assert_close(seen, [model.a(x)])
+    with Ops() as ops:
+        fused(x)
+    assert ops.names == ["conv2d"]
 
 
 def test_a_pruned_model_fuses(device):

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 from gpuconv.functional.conv import conv_transpose2d, convolve
 from gpuconv.functional.routing import autocast_dtype
 from gpuconv.models.redirect import scoped
+from gpuconv.models.tracer import has_hooks
 from gpuconv.ops import activations
 from gpuconv.ops.conv import is_nhwc
 from gpuconv.ops.operator import hashable
@@ -96,6 +98,17 @@ class FusedForward:
 
     def __init__(self, module: nn.Module, graph: fx.GraphModule, names: Sequence[str]) -> None:
         self.module, self.graph, self.names = module, graph, tuple(names)
+        self._unhooked = [inner for inner in module.modules() if inner is not module and not has_hooks(inner)]
+        self._checked_at = -1
+
+    def _gained_hooks(self) -> bool:
+        """Whether a module inside has a hook that the graph would pass by. Every new hook takes a new id."""
+        if torch.compiler.is_compiling():
+            return any(map(has_hooks, self._unhooked))
+        latest = RemovableHandle.next_id
+        if latest != self._checked_at and not any(map(has_hooks, self._unhooked)):
+            self._checked_at = latest
+        return latest != self._checked_at
 
     def _was_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         values = (*args, *kwargs.values())
@@ -106,7 +119,7 @@ class FusedForward:
         return not (torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tree_leaves(values)))
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        if self._was_traced(args, kwargs):
+        if self._was_traced(args, kwargs) and not self._gained_hooks():
             return self.graph.forward(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 

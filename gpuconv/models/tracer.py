@@ -107,9 +107,8 @@ def is_stock(module: nn.Module) -> bool:
     return type_before_parametrizations(module).__module__.startswith(("torch.nn", "torch.ao.nn"))
 
 
-def _is_sealed(module: nn.Module) -> bool:
-    """Whether calling the module does more than its class's `forward`."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def required_arguments(module: nn.Module) -> list[str]:
@@ -148,7 +147,7 @@ class Tracer(fx.Tracer):
 
     def is_opaque(self, module: nn.Module) -> bool:
         """Whether nothing may be assumed about what the module does, or about its weights."""
-        return module in self._opaque or _is_sealed(module)
+        return module in self._opaque or has_hooks(module) or "forward" in vars(module)
 
     def _may_be_none(self, node: fx.Node) -> bool:
         if node.op == "call_module":
@@ -190,9 +189,8 @@ class Tracer(fx.Tracer):
             return isinstance(self.root.get_submodule(str(node.target)), ParametrizationList)
         if node.op in ("call_function", "call_method"):
             return self.constants.issuperset(node.all_input_nodes) and not effects.is_random(node)
-        return (
-            node.op == "get_attr" and self.root.get_submodule(str(node.target).rpartition(".")[0]) not in self._opaque
-        )
+        owner = str(node.target).rpartition(".")[0]
+        return node.op == "get_attr" and self.root.get_submodule(owner) not in self._opaque
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return self.is_opaque(m) or (is_stock(m) and not isinstance(m, nn.Sequential))
