@@ -25,7 +25,8 @@ def test_every_call_is_reported_with_its_kernel_and_error(model, device, capsys,
     ]  # fmt: skip
     assert all(layer.kernels and layer.error < 1e-14 for layer in report)
     assert all((layer.seconds is not None) == (device.type == "cuda") for layer in report)
-    assert "features.2" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert all(layer.name in printed and layer.kernels[0] in printed for layer in report)
 
 
 @pytest.mark.parametrize(("factor", "error"), [(1.25, 0.25), (torch.nan, torch.nan)])

@@ -1,5 +1,6 @@
 """`compare`."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +21,7 @@ from gpuconv.plan.tracing import trace
 from gpuconv.timing import CudaClock, wall_times
 
 _CALLS = 10  # queued back to back, as in a model, so that the time is the larger of the host's and the card's
+_LOG_WIDTH = 240  # Off a terminal, the usual 80 columns would cut every name into pieces.
 
 
 class LayerReport(NamedTuple):
@@ -128,5 +130,5 @@ def compare(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Comparison
         parameter.requires_grad = False  # Or autocast would cast each filter once for all of PyTorch's timed calls.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), _Comparer(copy) as comparer:
         copy(*inputs, **keyword_inputs)
-    Console().print(comparer.layers)
+    Console(width=None if sys.stdout.isatty() else _LOG_WIDTH).print(comparer.layers)
     return comparer.layers
