@@ -170,6 +170,13 @@ def test_any_strides_run_tuned_and_give_pytorchs_format(device, op, layout, case
     assert "general" not in {launch.family for launch in launches}
 
 
+def test_a_channels_last_column_expanded_across_runs_tuned(device):
+    x = arrange(integers(2, 8, 6, 1).float().to(device), "nhwc").expand(2, 8, 6, 7)
+    with gpuconv.trace() as launches:
+        assert_exact(gpuconv.max_pool2d(x, 3, 2, 1), F.max_pool2d(x.cpu(), 3, 2, 1))
+    assert [launch.family for launch in launches] == ["pool_staged"]
+
+
 def test_one_channel_of_a_channels_last_tensor_runs_tuned(device):
     x = arrange(integers(2, 1, 6, 6).float().to(device), "nhwc+slice").requires_grad_()
     with gpuconv.trace() as launches:

@@ -23,7 +23,7 @@ def _batched(op: str, input: Tensor, window: shapes.Window) -> Tensor:
         return input.contiguous().view(shape)
     n, c, h, w = input.stride()
     # Small layers are bound by the time spent here.
-    plainly_readable = w == 1 or (c == 1 and n >= h >= w and shape_of(input)[1] > 1)
+    plainly_readable = w == 1 or (c == 1 and n >= h >= w >= shape_of(input)[1] > 1)
     return input if plainly_readable else ops.readable(input, is_nhwc(input))
 
 
