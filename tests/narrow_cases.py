@@ -11,7 +11,7 @@ from gpuconv.plan.planner import plan
 from gpuconv.shapes import conv as shapes
 from gpuconv.shapes.conv import PADDING_MODES
 from gpuconv.shapes.view import dense
-from tests.conv_cases import LAYOUTS, Conv, arrange, assert_exact, integers
+from tests.conv_cases import LAYOUTS, Conv, arrange, assert_exact, integers, precision_of
 
 VIEWS = st.sampled_from([order + view for order in LAYOUTS for view in ("", "", "", "+offset", "+slice", "+gaps")])
 PRECISIONS = st.sampled_from(["float16", "float16", "bfloat16", "tf32", "float32"])
@@ -79,6 +79,16 @@ def check_random_values(case, family, device, dtype, layout, operand_error):
     for (got, want), (_, size) in zip(results, sizes, strict=True):
         rounding = torch.finfo(dtype).eps / 2 * (want.abs() + torch.finfo(dtype).tiny)
         assert ((got.cpu().double() - want).abs() <= rounding + operand_error * size).all()
+
+
+def check_tf32_rounds_to_nearest_once(case, family, device, layout):
+    """Operands less than half a TF32 step away from an integer, on either side, give that integer's results."""
+    exact = operands(case)
+    nudged = [tensor * (1 + (torch.randint_like(tensor, 2) - 0.5) * 0.7 * 2**-11) for tensor in exact]
+    with precision_of("tf32") as dtype:
+        results = [run_passes(case, family, device, dtype, layout, *tensors) for tensors in (nudged, exact)]
+    for (got, _), (_, want) in zip(*results, strict=True):
+        assert_exact(got, want)
 
 
 # Two operands rounded to 11 bits for TF32; otherwise a few roundings in float32.

@@ -4,9 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuconv.backends.emulator.switch import stand_in_for
+from gpuconv.ops import conv as ops
 from gpuconv.plan.device import H100, RTX_4090
 from gpuconv.plan.epilogue import WORKSPACE_BYTES
-from gpuconv.plan.planner import candidates, plan
+from gpuconv.plan.families.grouped.lowering import lower_groups
+from gpuconv.plan.planner import candidates, choices, restrict
 from gpuconv.plan.precision import MATHS
 from gpuconv.plan.types import Tier
 from gpuconv.shapes.conv import PASSES
@@ -32,7 +34,7 @@ def test_every_width_agrees_with_pytorch(device, width, groups, size, stride, la
 @pytest.mark.parametrize("width", [8, 16, 24, 32])
 def test_every_wgrad_variant_agrees_with_pytorch(device, width, precision):
     with precision_of(precision) as dtype:
-        launches = check_pass(grouped(2, 6, width, 2), "wgrad", device, dtype, "nhwc")
+        launches = check_pass(grouped(2, 6, width, 2), "wgrad", device, dtype, "nhwc", only=["grouped"])
     assert launches[0].kernel == f"grouped_wgrad_{width}_{precision}"
 
 
@@ -62,8 +64,24 @@ def test_any_narrow_groups_agree_with_pytorch(device, pass_, case, precision, la
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_dense_layer_of_few_channels_is_one_group(device, pass_, layout):
-    launches = check_pass(Conv((2, 19, 9, 10), 27, (3, 3), 1, 1), pass_, device, torch.float16, layout)
-    assert launches[0].family == "grouped"
+    check_pass(Conv((2, 19, 9, 10), 27, (3, 3), 1, 1), pass_, device, torch.float16, layout, only=["grouped"])
+
+
+def test_dense_layers_go_to_the_implicit_gemm_where_it_is_predicted_to_win():
+    problem = problem_of(Conv((128, 16, 56, 56), 16, (3, 3), 1, 1), "fprop", "float16", "nhwc")
+    ranked = choices(problem, H100)
+    assert ranked[0].variant.family == "grouped"
+    assert "igemm" in [candidate.variant.family for candidate in ranked]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("activation", ["none", "leaky_relu"])
+@pytest.mark.parametrize(("filters", "kernel", "stride"), [(3, (3, 3), 1), (16, (4, 2), (1, 2)), (8, (4, 1), 1)])
+def test_few_filters_run_on_stacked_tiles(device, filters, kernel, stride, activation, layout):
+    case = Conv((2, 32, 15, 88), filters, kernel, stride, (1, 0))
+    assert lower_groups(problem_of(case, "fprop", "float16", layout)).stacked
+    with stand_in_for(SMALL_CARD):
+        check_pass(case, "fprop", device, torch.float16, layout, only=["grouped"], activation=activation)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -95,6 +113,20 @@ def test_random_values_are_within_rounding(device, precision):
         narrow_cases.check_random_values(case, "grouped", device, dtype, "nchw", OPERAND_ERRORS[precision])
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tf32_operands_are_rounded_to_nearest_once(device, layout):
+    narrow_cases.check_tf32_rounds_to_nearest_once(grouped(2, 8, 8, 2), "grouped", device, layout)
+
+
+def test_a_long_strict_wgrad_is_split_finely_enough_to_stay_accurate(device):
+    # Equal terms round the same way every time, so the error grows with a sum's length.
+    case, value = grouped(1, 400, 2, 2), torch.tensor(0.7)
+    x, gradient = value.expand(case.input).to(device), torch.ones(case.input, device=device)
+    with precision_of("float32"), stand_in_for(SMALL_CARD), restrict("grouped"):
+        got, _ = ops.wgrad(x, gradient, case.kernel, *case.geometry, "zeros", False, False)
+    assert got[0, 0, 1, 1].item() == pytest.approx(400**2 * value.item(), rel=2**-17)
+
+
 @pytest.mark.parametrize("batch", [1, 128])
 @pytest.mark.parametrize(
     ("width", "groups", "size"), [(4, 32, 56), (8, 32, 65), (16, 55, 14), (24, 9, 112), (32, 32, 7)]
@@ -103,9 +135,10 @@ def test_full_size_layers_are_taken_within_the_workspace(batch, width, groups, s
     for pass_ in PASSES:
         for layout, stride in (("nchw", 1), ("nhwc", 1), ("nchw", 2), ("nhwc", 2)):
             for dtype, card in (("float16", H100), ("float32", H100), ("bfloat16", RTX_4090)):
-                planned = plan(problem_of(grouped(batch, size, width, groups, stride), pass_, dtype, layout), card)
-                assert planned.launches[0].family == "grouped", (pass_, layout, stride, dtype)
-                assert sum(planned.scratch.values()) <= WORKSPACE_BYTES
+                problem = problem_of(grouped(batch, size, width, groups, stride), pass_, dtype, layout)
+                ours = [candidate for candidate in choices(problem, card) if candidate.variant.family == "grouped"]
+                assert ours, (pass_, layout, stride, dtype)
+                assert sum(ours[0].build().scratch.values()) <= WORKSPACE_BYTES
 
 
 def test_wide_groups_vast_images_and_vast_strides_are_left_to_other_kernels():

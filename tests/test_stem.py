@@ -3,6 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpuconv.backends.emulator.plans import sample
 from gpuconv.backends.emulator.switch import stand_in_for
 from gpuconv.ops import conv as ops
 from gpuconv.plan.device import H100, RTX_4090
@@ -112,6 +113,34 @@ def test_random_values_are_within_rounding(device, precision):
     with precision_of(precision) as dtype:
         case = Conv((2, 3, 14, 14), 32, (7, 7), 2, 3)
         narrow_cases.check_random_values(case, "stem", device, dtype, "nhwc", OPERAND_ERRORS[precision])
+
+
+def test_tf32_operands_are_rounded_to_nearest_once(device):
+    narrow_cases.check_tf32_rounds_to_nearest_once(Conv((2, 3, 14, 14), 32, (7, 7), 2, 3), "stem", device, "nchw")
+
+
+# Large enough for stacked tiles, with four and three rows of taps, and two and one tiles of filters.
+STACKED = [
+    Conv((2, 3, 29, 92), 16, (7, 7), 2, 3),
+    Conv((1, 3, 22, 60), 16, (6, 6), 2, 2),
+    Conv((1, 1, 22, 60), 16, (7, 7), 2, 3),
+    Conv((2, 3, 15, 45), 16, (3, 3), 1, 1),
+]
+
+
+@pytest.mark.parametrize("precision", MATHS)
+@pytest.mark.parametrize("case", STACKED)
+def test_dgrad_on_stacked_tiles_agrees_with_pytorch(device, case, precision):
+    with precision_of(precision) as dtype, stand_in_for(SMALL_CARD):
+        check_pass(case, "dgrad", device, dtype, "nhwc", only=["stem"])
+        narrow_cases.check_values_that_are_not_finite(case, "stem", device, dtype, "nchw")
+
+
+def test_the_resnet_stems_dgrad_reads_each_row_once_for_all_its_taps():
+    problem = problem_of(Conv((8, 3, 224, 224), 64, (7, 7), 2, 3), "dgrad", "float16", "nhwc")
+    counters = sample(problem, plan(problem, H100), H100, blocks=1)[0]
+    reads, products = (sum(c.requests for c in counters if c.access == access) for access in ("ldmatrix", "mma"))
+    assert reads / products == (7 + 4) / 32  # rows of pixels and of taps
 
 
 @pytest.mark.parametrize("pass_", PASSES)

@@ -5,22 +5,21 @@
 
 namespace gpuconv {
 
-template <class T>
-using ElementBits = Select<sizeof(T) == 2, unsigned short, unsigned>;
+// A place in a region. A row and a column, each found on its own, add up to an element's place.
+struct CellOrigin {
+  int offset;   // Elements from the region's corner.
+  bool exists;  // Otherwise it is padding.
+
+  GPUCONV_DEVICE CellOrigin operator+(const CellOrigin& other) const {
+    return {offset + other.offset, exists && other.exists};
+  }
+};
 
 // One of the pixels, or pairs of pixels, that a tile loads.
 struct CellItem {
-  int row;  // Elements from the region's corner to its row.
-  int column;
-  bool has_row;  // Otherwise it is padding.
+  CellOrigin origin;
   int cells;     // Bytes into shared memory, of its row.
   int position;  // Among the items of that row.
-};
-
-// Where an item's elements begin.
-struct CellOrigin {
-  int offset;
-  bool exists;
 };
 
 // The part of a tensor that one tile covers.
@@ -39,45 +38,77 @@ struct CellRegion {
         top(tile.row * source.rows.advance + source.rows.start),
         left(tile.column * source.columns.advance + source.columns.start) {}
 
-  // An index past the end gives an item without a row.
+  // kCount successive rows of the tile, of which only the first `wanted` may exist.
+  template <int kCount>
+  GPUCONV_DEVICE void find_rows(CellOrigin (&rows)[kCount], int image, int first, int wanted) const {
+    int h[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) h[i] = top + first + i;
+    unpad_all(h, source.rows.size);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const bool exists = i < wanted && image < images && is_below(h[i], source.rows.size);
+      rows[i] = {exists ? image * int(source.tensor.n) + h[i] * int(source.tensor.h) : 0, exists};
+    }
+  }
+
+  GPUCONV_DEVICE CellOrigin column(int position, int further = 0) const {
+    int w[] = {left + position * source.columns.step + further};
+    unpad_all(w, source.columns.size);
+    const bool exists = is_below(w[0], source.columns.size);
+    return {exists ? w[0] * int(source.tensor.w) : 0, exists};
+  }
+
+  // Where a row, and a column within it, lie in shared memory.
+  GPUCONV_DEVICE int row_target(int image, int index) const {
+    return cells + image * source.image_pitch + row_offset(source, source.rows.shift + index * source.rows.spread);
+  }
+
+  GPUCONV_DEVICE int column_target(int position) const {
+    return column_offset(source, source.columns.shift + position * source.columns.spread);
+  }
+
+  // An index past the end gives an item that does not exist.
   GPUCONV_DEVICE CellItem item(int index) const {
-    const auto [line, column] = divide(index, source.columns.count);
-    const auto [image, row] = divide(line, source.rows.count);
-    const int h = cell_of(top + row, source.rows.size);
-    const bool has_row = index < source.items.value && image < images && is_below(h, source.rows.size);
-    return {has_row ? image * int(source.tensor.n) + h * int(source.tensor.h) : 0, left + column * source.columns.step,
-            has_row,
-            cells + image * source.image_pitch + row_offset(source, source.rows.shift + row * source.rows.spread),
-            column};
+    const auto [line, position] = divide(index, source.columns.count);
+    const auto [image, row] = divide(line, source.runs);
+    CellOrigin rows[1];
+    find_rows(rows, image, row, source.items.value - index);
+    return {rows[0] + column(position), row_target(image, row), position};
   }
 
-  GPUCONV_DEVICE CellOrigin origin(const CellItem& item, int further = 0) const {
-    const int w = cell_of(item.column + further, source.columns.size);
-    const bool exists = item.has_row && is_below(w, source.columns.size);
-    return {exists ? item.row + w * int(source.tensor.w) : 0, exists};
+  // The mode is tested first, and once, since all threads agree on it.
+  template <int kCount>
+  GPUCONV_DEVICE void unpad_all(int (&coordinates)[kCount], int size) const {
+    if (source.padding_mode == PaddingMode::zeros) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) coordinates[i] = unpad(coordinates[i], size, source.padding_mode);
   }
 
-  GPUCONV_DEVICE int target(const CellItem& item, int position) const {
-    return item.cells + column_offset(source, source.columns.shift + position * source.columns.spread);
-  }
-
-  // The mode is tested first, since all threads agree on it.
-  GPUCONV_DEVICE int cell_of(int coordinate, int size) const {
-    return source.padding_mode == PaddingMode::zeros ? coordinate : unpad(coordinate, size, source.padding_mode);
-  }
-
-  // kCount channels, each read as one V; zeros where there is none. With kWhole, all of them exist if the first does.
-  template <class V, int kCount, bool kWhole = false>
+  // kCount channels, each read as kBytes; zeros where there is none. With kWhole, all of them exist if the first does.
+  template <int kBytes, int kCount, bool kWhole = false>
   GPUCONV_DEVICE Pack<unsigned, kCount> read(const CellOrigin& origin, int first = 0) const {
     const int live = origin.exists ? channels - first : 0, stride = source.tensor.c;
     const T* at = step_bytes(data, origin.offset + (live > 0 ? first * stride : 0), sizeof(T));
     Pack<unsigned, kCount> values;
 #pragma unroll
     for (int c = 0; c < kCount; ++c)
-      values[c] = load_global<V>(step_bytes(at, stride, c * sizeof(T)), (kWhole ? 0 : c) < live);
+      values[c] = load_register<kBytes>(step_bytes(at, stride, c * sizeof(T)), (kWhole ? 0 : c) < live);
     return values;
   }
 };
+
+// Rounding to TF32 costs two instructions a register, which a main loop would pay again for every tap. So cells that
+// pass through registers can be rounded on their way into shared memory, and then only need `rounded_fragment`.
+template <class Math>
+GPUCONV_DEVICE Chunk round_cell(const Chunk& cell) {
+  return Math::kSplits ? cell : Math::prepare(cell).high;
+}
+
+template <class Math>
+GPUCONV_DEVICE typename Math::Fragment rounded_fragment(const Chunk& raw) {
+  return Math::kSplits ? Math::prepare(raw) : typename Math::Fragment{raw, {}};
+}
 
 // Selectors for __byte_perm: the low, or the high, halves of two registers.
 constexpr unsigned kLowHalves = 0x5410, kHighHalves = 0x7632;
@@ -95,7 +126,6 @@ GPUCONV_DEVICE Chunk pack_cell(const Pack<unsigned, 8>& values, unsigned halves 
 // Items of two 16-bit pixels let a warp read whole 128-byte lines of NCHW; they need whole cells of channels.
 template <int kPixels, class T>
 GPUCONV_DEVICE void gather_cells(const CellRegion<T>& region) {
-  using Bits = Select<kPixels == 2, unsigned, ElementBits<T>>;
   constexpr int kChunks = 32 / kPerChunk<T>;
   const CellSource& source = region.source;
   // Eight lanes that write every other cell would share banks, so four of them begin with their second pixel.
@@ -105,15 +135,15 @@ GPUCONV_DEVICE void gather_cells(const CellRegion<T>& region) {
        index += blockDim.x) {
     const auto [batch, pixel] = divide(index, source.items);
     const CellItem item = region.item(pixel);
-    const CellOrigin origin = region.origin(item);
     Pack<unsigned, kPerChunk<T>> values[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      values[i] = region.template read<Bits, kPerChunk<T>, kPixels == 2>(origin, 32 * batch + i * kPerChunk<T>);
+      values[i] = region.template read<kPixels * sizeof(T), kPerChunk<T>, kPixels == 2>(item.origin,
+                                                                                        32 * batch + i * kPerChunk<T>);
     }
 #pragma unroll
     for (int turn = 0; turn < kPixels; ++turn) {
-      const int which = first_pixel ^ turn, target = region.target(item, kPixels * item.position + which);
+      const int which = first_pixel ^ turn, target = item.cells + region.column_target(kPixels * item.position + which);
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
         const int chunk = kChunks * batch + i;
@@ -131,10 +161,10 @@ GPUCONV_DEVICE void copy_cells(const CellRegion<T>& region) {
   const CellSource& source = region.source;
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll 1
-  for (int first = own_warp() * kWarpSize; first < source.items.value; first += blockDim.x) {
+  for (int first = uniform_warp() * kWarpSize; first < source.items.value; first += blockDim.x) {
     const CellItem item = region.item(first + lane);
-    const CellOrigin origin = region.origin(item);
-    const int own_offset = origin.exists ? origin.offset : kPadding, own_target = region.target(item, item.position);
+    const int own_offset = item.origin.exists ? item.origin.offset : kPadding;
+    const int own_target = item.cells + region.column_target(item.position);
     const int count = min(source.items.value - first, kWarpSize) * source.chunks.value;
 #pragma unroll 2
     for (int done = 0; done < count; done += kWarpSize) {

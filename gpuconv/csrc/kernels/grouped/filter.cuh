@@ -65,7 +65,8 @@ struct FilterCell {
     const FilterTerm term = filter_term(matrix, index);
     const auto [group, filter] = divide(output.channel, matrix.group_filters);
     const int r = matrix.rows.start + term.row * matrix.rows.step + output.row_phase;
-    channel = term.chunk * Layer::kPerCell - divide(group, matrix.bundle_groups).remainder * matrix.group_channels;
+    channel = term.chunk * kPerChunk<typename Layer::T> -
+              divide(group, matrix.bundle_groups).remainder * matrix.group_channels;
     column = matrix.columns.start + term.column * matrix.columns.step + output.column_phase;
     offset = group * matrix.group_stride + filter * matrix.filter_stride + channel * matrix.channel_stride +
              r * matrix.rows.stride + column * matrix.columns.stride;
@@ -81,8 +82,9 @@ struct FilterCell {
 
 // Gathers a block's strips into shared memory, [strip][row][term], from a filter of any strides. Adjacent lanes take
 // adjacent terms, or in dgrad adjacent rows, since those are the closest in memory.
-template <class Layer, class T>
+template <class Layer>
 GPUCONV_DEVICE void stage_filter(const TiledForwardParams& p, int first_strip) {
+  using T = typename Layer::T;
   constexpr int kBatch = 3;
   const T* filter = static_cast<const T*>(p.filter.data);
   const int items = p.block_strips.value * p.strips.width.value * p.padded_terms;
@@ -103,12 +105,13 @@ GPUCONV_DEVICE void stage_filter(const TiledForwardParams& p, int first_strip) {
 #pragma unroll
       for (int e = 0; e < kPerChunk<T>; ++e) {
         const FilterEntry entry = cell.entry(e);
-        values[i][e] = load_global<ElementBits<T>>(step_bytes(filter, entry.offset, sizeof(T)), entry.exists);
+        values[i][e] = load_register<sizeof(T)>(step_bytes(filter, entry.offset, sizeof(T)), entry.exists);
       }
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      store_shared(dynamic_shared() + targets[i], pack_cell(values[i]), first + i * blockDim.x < items);
+      const Chunk cell = round_cell<typename Layer::Math>(pack_cell(values[i]));
+      store_shared(dynamic_shared() + targets[i], cell, first + i * blockDim.x < items);
     }
   }
 }

@@ -5,60 +5,10 @@
 // time. `Layer` says how cells are loaded and how sums are stored.
 #pragma once
 
-#include "common/tensor_math.cuh"
+#include "grouped/multiply.cuh"
 #include "grouped/redo.cuh"
 
 namespace gpuconv {
-
-// The shared-memory addresses that one lane gives to ldmatrix.
-struct TaskOperands {
-  const char* windows[4];
-  const char* filter;  // The strip's first row.
-  int first_term, end_term;
-};
-
-// Adds one bundle's products to filter tiles kFirst to kFirst + kTiles.
-template <class Math, int kFirst, int kTiles>
-GPUCONV_DEVICE void multiply_bundle(const TiledForwardParams& p, const TaskOperands& operands, TaskSums& sums) {
-  const int lane = threadIdx.x % kWarpSize, bundle = kFirst / kTiles * p.filter.chunks.value * p.source.chunk_pitch;
-  const int* terms = reinterpret_cast<const int*>(dynamic_shared() + p.terms_offset) + operands.first_term + lane / 16;
-  const char* filter = operands.filter + 8 * kFirst * p.filter_pitch + operands.first_term * kCellBytes;
-  // ldmatrix reads two filter tiles at once, and plain loads read an odd one.
-  const int pair = (lane % 8 + lane / 16 * 8) * p.filter_pitch + lane / 8 % 2 * kCellBytes;
-  const int odd = (8 * (kTiles - 1) + lane / 4) * p.filter_pitch + lane % 4 * 4;
-  int offset = load_shared<int>(terms);
-#pragma unroll 1
-  for (int term = operands.first_term; term < operands.end_term; term += 2, filter += 2 * kCellBytes) {
-    typename Math::Fragment b[(kTiles + 1) / 2];
-#pragma unroll
-    for (int n = 0; n < kTiles / 2; ++n) {
-      b[n] = Math::prepare(load_matrices<false>(filter + pair + 16 * n * p.filter_pitch));
-    }
-    if constexpr (kTiles % 2) {
-      b[kTiles / 2] =
-          Math::prepare({load_shared<unsigned>(filter + odd), load_shared<unsigned>(filter + odd + kCellBytes)});
-    }
-    Chunk raw[4];
-#pragma unroll
-    for (int m = 0; m < 4; ++m) raw[m] = load_matrices<false>(operands.windows[m] + (bundle + offset));
-    offset = load_shared<int>(terms += 2);
-#pragma unroll
-    for (int m = 0; m < 4; ++m) {
-      const typename Math::Fragment a = Math::prepare(raw[m]);
-#pragma unroll
-      for (int n = 0; n < kTiles; ++n) Math::multiply(sums[m][kFirst + n], a, b[n / 2], n % 2);
-    }
-  }
-}
-
-// A strip is up to 4 / kTiles bundles of kTiles filter tiles each.
-template <class Math, int kTiles, int kFirst = 0>
-GPUCONV_DEVICE void multiply_strip(const TiledForwardParams& p, const TaskOperands& operands, TaskSums& sums) {
-  multiply_bundle<Math, kFirst, kTiles>(p, operands, sums);
-  if constexpr (kFirst + 2 * kTiles <= 4) {
-    if (8 * (kFirst + kTiles) < p.strips.width.value) multiply_strip<Math, kTiles, kFirst + kTiles>(p, operands, sums);
-  }
-}
 
 // When pooling, pixel tiles 2 and 3 lie below 0 and 1. With paired rows, one lane then holds a whole pooling window.
 GPUCONV_DEVICE TaskOperands task_operands(const TiledForwardParams& p, const ForwardTask& task, bool pool,
@@ -79,12 +29,12 @@ GPUCONV_DEVICE TaskOperands task_operands(const TiledForwardParams& p, const For
   return operands;
 }
 
-GPUCONV_DEVICE void start_from_bias(TaskSums& sums, const float* bias) {
+GPUCONV_DEVICE void add_bias(TaskSums& sums, const float* bias) {
 #pragma unroll
   for (int n = 0; n < 4; ++n) {
     const auto pair = load_shared<Pack<float, 2>>(bias + 8 * n + threadIdx.x % 4 * 2);
 #pragma unroll
-    for (int i = 0; i < 16; ++i) sums[i / 4][n][i % 4] = pair[i % 2];
+    for (int i = 0; i < 16; ++i) sums[i / 4][n][i % 4] += pair[i % 2];
   }
 }
 
@@ -95,25 +45,17 @@ GPUCONV_DEVICE bool any_not_finite(TaskSums& sums) {
   return __any_sync(kFullWarp, zeros[0] + zeros[1] + zeros[2] + zeros[3] != 0);
 }
 
-template <class Math, class Layer>
+template <class Layer>
 GPUCONV_DEVICE void run_task(const TiledForwardParams& p, const ForwardTask& task, const char* cells, int local_strip,
                              float* staged) {
   char* shared = dynamic_shared();
   const bool pool = Layer::kPools && p.pool;
   const TaskOperands operands = task_operands(
       p, task, pool, cells, shared + p.filter_offset + local_strip * p.strips.width.value * p.filter_pitch);
-  TaskSums sums;
-  start_from_bias(sums, reinterpret_cast<const float*>(shared + p.bias_offset) + 32 * local_strip);
-  if (p.strips.bundle_filters <= 8) {
-    multiply_strip<Math, 1>(p, operands, sums);
-  } else if (p.strips.bundle_filters <= 16) {
-    multiply_strip<Math, 2>(p, operands, sums);
-  } else if (p.strips.width.value == 24) {
-    multiply_strip<Math, 3>(p, operands, sums);
-  } else {
-    multiply_strip<Math, 4>(p, operands, sums);
-  }
-  if (any_not_finite(sums)) return redo_task<Layer, typename Math::Element>(p, task);
+  TaskSums sums = {};
+  multiply_task<Layer>(p, operands, sums);
+  if (p.epilogue.bias) add_bias(sums, reinterpret_cast<const float*>(shared + p.bias_offset) + 32 * local_strip);
+  if (any_not_finite(sums)) return redo_task<Layer>(p, task);
   if constexpr (Layer::kPools) {
     if (pool) Layer::pool(sums, p.before_pool);
   }
@@ -121,7 +63,7 @@ GPUCONV_DEVICE void run_task(const TiledForwardParams& p, const ForwardTask& tas
 }
 
 // What a block keeps for all of its tiles: the filter, the bias, and each term's offset in a window.
-template <class Layer, class T>
+template <class Layer>
 GPUCONV_DEVICE void stage_constants(const TiledForwardParams& p, int first_strip) {
   char* shared = dynamic_shared();
   // A block has a warp per strip at least. The bias is asked for first, so that it arrives along with the filter.
@@ -129,8 +71,8 @@ GPUCONV_DEVICE void stage_constants(const TiledForwardParams& p, int first_strip
   const FilterStrip strip = filter_strip(p.strips, first_strip + warp);
   const bool has_strip = warp < p.block_strips.value;
   const int channel = row_output<Layer::kPhased>(p.filter, strip.first + lane).channel;
-  const float bias = load_bias<T>(p.epilogue, channel, has_strip && lane < strip.count);
-  stage_filter<Layer, T>(p, first_strip);
+  const float bias = load_bias<typename Layer::T>(p.epilogue, channel, has_strip && lane < strip.count);
+  stage_filter<Layer>(p, first_strip);
   store_shared(shared + p.bias_offset + threadIdx.x * sizeof(float), bias, has_strip);
   // The main loop reads one step ahead. Terms past the last repeat its cell, against zeros.
   for (int term = threadIdx.x; term < p.padded_terms + 2; term += blockDim.x) {
@@ -139,18 +81,17 @@ GPUCONV_DEVICE void stage_constants(const TiledForwardParams& p, int first_strip
   }
 }
 
-template <class Math, template <class> class LayerOf>
+template <class Layer>
 __device__ void tiled_forward(const TiledForwardParams& p) {
-  using T = typename Math::Element;
-  using Layer = LayerOf<T>;
+  using T = typename Layer::T;
   const Division block = divide(blockIdx.x, p.grid.slices);
   const int first_strip = block.remainder * p.block_strips.value;
   const int first_bundle = filter_strip(p.strips, first_strip).bundle;
   const auto load = [&](const GridTile& tile, int stage, bool is_first) {
     Layer::load(CellRegion<T>(p.source, tile, first_bundle * p.filter.chunks.value * kPerChunk<T>, stage));
-    if (is_first) stage_constants<Layer, T>(p, first_strip);
+    if (is_first) stage_constants<Layer>(p, first_strip);
   };
-  const int warp = own_warp();
+  const int warp = uniform_warp();
   float* staged = reinterpret_cast<float*>(dynamic_shared() + p.staging_offset + warp * kStagedBytes);
   const auto compute = [&](GridTile tile, int stage) {
 #pragma unroll 1
@@ -160,7 +101,7 @@ __device__ void tiled_forward(const TiledForwardParams& p) {
       const ForwardTask task = {tile, run * (64 >> p.pool), filter_strip(p.strips, first_strip + local)};
       const int chunk = (task.strip.bundle - first_bundle) * p.filter.chunks.value;
       if (task.strip.count <= 0) continue;
-      run_task<Math, Layer>(p, task, dynamic_shared() + stage + chunk * p.source.chunk_pitch, local, staged);
+      run_task<Layer>(p, task, dynamic_shared() + stage + chunk * p.source.chunk_pitch, local, staged);
     }
   };
   for_each_tile(p.grid, block.quotient, load, compute);

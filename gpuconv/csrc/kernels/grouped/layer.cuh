@@ -6,14 +6,19 @@
 
 namespace gpuconv {
 
-template <class T>
+template <class Products>
 struct GroupedLayer {
-  static constexpr int kPerCell = kPerChunk<T>;
+  using Math = Products;
+  using T = typename Math::Element;
   static constexpr bool kPaired = false;  // A cell holds four channels of two columns.
   static constexpr bool kPhased = false;  // A pixel has an output per stride phase.
   static constexpr bool kPools = false;
+  static constexpr bool kStacks = true;  // Its tiles may be stacked.
 
   static GPUCONV_DEVICE void load(const CellRegion<T>& region) { load_cells(region); }
+
+  // From what `load` left in shared memory.
+  static GPUCONV_DEVICE auto fragment(const Chunk& raw) { return Math::prepare(raw); }
 
   static GPUCONV_DEVICE void store(const TiledForwardParams& p, const ForwardTask& task, float* staged,
                                    TaskSums& sums) {

@@ -8,7 +8,7 @@ namespace gpuconv {
 // How a tile's cells are filled; see grouped/cells.cuh and stem/image.cuh.
 enum class CellLoad { copy, channels, channel_words, pairs, pair_words, packed_pairs };
 
-// Along one axis, tile t reads `count` items, of which item i begins at coordinate t * advance + start + i * step.
+// Along one axis, tile t reads `count` pieces, of which piece i begins at coordinate t * advance + start + i * step.
 // The j-th coordinate that it reads goes to position shift + j * spread in shared memory.
 struct CellAxis {
   int size, advance, start, step;
@@ -24,7 +24,9 @@ struct CellSource {
   PaddingMode padding_mode;
   int batch, channels;
   CellAxis rows, columns;
-  Divisor items, chunks, row_phases, phases;
+  // A thread loads an item: one position of a run of rows. A stem's runs have kImageRun rows, and others one.
+  Divisor items, runs;  // Per tile, and per image.
+  Divisor chunks, row_phases, phases;
   // Columns between the two halves of a paired cell.
   int pair_gap;
   int offset, image_pitch, window_pitch, row_pitch, chunk_pitch, phase_pitch;  // Bytes.
@@ -34,11 +36,13 @@ struct CellSource {
 // `workers`-th tile.
 struct TileGrid {
   int batch, height, width;
-  int images, tile_rows;
+  int images, tile_rows, tile_columns;
   // A tile's pixels are counted one phase of the rows at a time. There are two where dgrad has a stride of 2.
   int row_phases;
+  // They are counted in panels of rows x columns. A panel is an image, or with `stacked` 16 columns of the only image,
+  // so that a task's four runs of 16 pixels lie below each other.
   Divisor rows, columns;
-  int pixels;
+  int stacked, pixels;
   int window_pitch;  // Bytes between the windows of vertically adjacent pixels.
   Divisor row_tiles, column_tiles, slices;
   int tiles, workers;

@@ -27,7 +27,7 @@ GPUCONV_DEVICE float defined_sum(const TiledForwardParams& p, int n, int channel
 #pragma unroll 1
     for (int s = 0; s < matrix.columns.size && sum == sum; ++s) {
       const int w = defined_source(p, p.columns, p.source.columns.size, column, s);
-      if (!within(h, p.source.rows.size) || !within(w, p.source.columns.size)) continue;
+      if (!is_below(h, p.source.rows.size) || !is_below(w, p.source.columns.size)) continue;
 #pragma unroll 1
       for (int c = 0; c < matrix.group_channels && sum == sum; ++c) {
         sum += widen(*element<T>(p.source.tensor, n, group * matrix.group_channels + c, h, w)) *
@@ -38,8 +38,9 @@ GPUCONV_DEVICE float defined_sum(const TiledForwardParams& p, int n, int channel
   return sum;
 }
 
-template <class Layer, class T>
+template <class Layer>
 GPUCONV_DEVICE void redo_task(const TiledForwardParams& p, const ForwardTask& task) {
+  using T = typename Layer::T;
   const int pixels = p.pool ? 16 : 64;
 #pragma unroll 1
   for (int i = threadIdx.x % kWarpSize; i < pixels * task.strip.count; i += kWarpSize) {

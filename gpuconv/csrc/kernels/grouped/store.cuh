@@ -127,7 +127,7 @@ GPUCONV_DEVICE int64 output_corner(const TiledForwardParams& p, const ForwardTas
   const TensorRef& output = p.output;
   return task.tile.image * output.n +
          (task.strip.first * int(output.c) + task.tile.row * p.grid.tile_rows * int(output.h) +
-          (task.tile.column * p.grid.columns.value >> p.pool) * int(output.w));
+          (task.tile.column * p.grid.tile_columns >> p.pool) * int(output.w));
 }
 
 // Elements from there to a pixel of the tile, or -1 if there is no such pixel.
@@ -202,10 +202,10 @@ GPUCONV_DEVICE OutputPlace output_place(const TiledForwardParams& p, const GridT
   const TilePixel pixel = tile_pixel(p.grid, tile, index);
   const int h =
       (tile.row * p.grid.tile_rows + pixel.row) * p.filter.row_phases.value + row.row_phase + p.rows.first_output;
-  const int w = ((tile.column * p.grid.columns.value + pixel.column) >> p.pool) * p.filter.column_phases.value +
+  const int w = ((tile.column * p.grid.tile_columns + pixel.column) >> p.pool) * p.filter.column_phases.value +
                 row.column_phase + p.columns.first_output;
   return {tile.image + pixel.image, row.channel, h, w,
-          pixel.exists && within(h, p.rows.outputs) && within(w, p.columns.outputs)};
+          pixel.exists && is_below(h, p.rows.outputs) && is_below(w, p.columns.outputs)};
 }
 
 }  // namespace gpuconv

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/index.cuh"
+#include "common/warp.cuh"
 #include "grouped/params.h"
 #include "ptx/memory.cuh"
 
@@ -11,9 +12,6 @@ constexpr int kCellBytes = 16;
 
 // 0 <= i < size, in one comparison.
 GPUCONV_DEVICE bool is_below(int i, int size) { return unsigned(i) < unsigned(size); }
-
-// The shuffle tells the compiler that a warp agrees on it, and so on every branch that depends on it.
-GPUCONV_DEVICE int own_warp() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
 
 // A tile's first image, and its place among the tiles of that image.
 struct GridTile {
@@ -35,12 +33,13 @@ GPUCONV_DEVICE GridTile grid_tile(const TileGrid& grid, int index) {
 
 // An index past the tile's end stands on its last pixel.
 GPUCONV_DEVICE TilePixel tile_pixel(const TileGrid& grid, const GridTile& tile, int index) {
-  const auto [upper, column] = divide(min(index, grid.pixels - 1), grid.columns);
-  const auto [image, line] = divide(upper, grid.rows);
+  const auto [upper, across] = divide(min(index, grid.pixels - 1), grid.columns);
+  const auto [panel, line] = divide(upper, grid.rows);
+  const int image = grid.stacked ? 0 : panel, column = across + (panel - image) * grid.columns.value;
   const int row = line * grid.row_phases + tile.row_phase;
   return {image, row, column,
           index < grid.pixels && tile.image + image < grid.batch && tile.row * grid.tile_rows + row < grid.height &&
-              tile.column * grid.columns.value + column < grid.width};
+              tile.column * grid.tile_columns + column < grid.width};
 }
 
 GPUCONV_DEVICE int window_offset(const TileGrid& grid, const CellSource& source, const TilePixel& pixel) {

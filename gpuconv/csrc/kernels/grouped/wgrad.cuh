@@ -96,10 +96,11 @@ GPUCONV_DEVICE void stage_windows(const TiledWgradParams& p, const GridTile& til
   }
 }
 
-template <class Math, int kTiles>
+template <class Layer, int kTiles>
 GPUCONV_DEVICE void accumulate_tile(const TiledWgradParams& p, int stage, int part, int y_chunk,
                                     const int (&offsets)[kTermTiles], float (&sums)[kTermTiles][kTiles][4]) {
-  using T = typename Math::Element;
+  using Math = typename Layer::Math;
+  using T = typename Layer::T;
   const int* windows = reinterpret_cast<const int*>(dynamic_shared() + stage + p.windows_offset);
   const char* y = dynamic_shared() + stage + p.y.offset + y_chunk * p.y.chunk_pitch;
 #pragma unroll(kTiles == 1 ? 2 : 1)
@@ -113,16 +114,17 @@ GPUCONV_DEVICE void accumulate_tile(const TiledWgradParams& p, int stage, int pa
     }
 #pragma unroll
     for (int m = 0; m < kTermTiles; ++m) {
-      const typename Math::Fragment a = Math::prepare(fragments.x(offsets[m], p.ones_offset));
+      const typename Math::Fragment a = Layer::fragment(fragments.x(offsets[m], p.ones_offset));
 #pragma unroll
       for (int n = 0; n < kTiles; ++n) Math::multiply(sums[m][n], a, b[n / 2], n % 2);
     }
   }
 }
 
-template <class Layer, class T, int kTiles>
+template <class Layer, int kTiles>
 GPUCONV_DEVICE void store_split(const TiledWgradParams& p, const WgradTask& task, int worker,
                                 float (&sums)[kTermTiles][kTiles][4]) {
+  using T = typename Layer::T;
   if (!task.exists) return;
   float* partials = static_cast<float*>(p.filter.data) + (worker * p.parts + task.part) * p.split_stride;
   // A rolled loop over the term tiles, which move up through the first one.
@@ -143,13 +145,12 @@ GPUCONV_DEVICE void store_split(const TiledWgradParams& p, const WgradTask& task
   }
 }
 
-template <class Math, template <class> class LayerOf, int kTiles>
+template <class Layer, int kTiles>
 __device__ void tiled_wgrad(const TiledWgradParams& p) {
-  using T = typename Math::Element;
-  using Layer = LayerOf<T>;
+  using T = typename Layer::T;
   const Division block = divide(blockIdx.x, p.grid.slices);
   const FilterStrip first = wgrad_task<T>(p, block.remainder, 0).strip;
-  const WgradTask task = wgrad_task<T>(p, block.remainder, own_warp());
+  const WgradTask task = wgrad_task<T>(p, block.remainder, uniform_warp());
 
   int offsets[kTermTiles];
 #pragma unroll
@@ -169,11 +170,11 @@ __device__ void tiled_wgrad(const TiledWgradParams& p) {
   };
   const auto compute = [&](const GridTile&, int stage) {
     const int y_chunk = (task.strip.first - first.first) / kPerChunk<T>;
-    if (task.exists) accumulate_tile<Math>(p, stage, task.part, y_chunk, offsets, sums);
+    if (task.exists) accumulate_tile<Layer>(p, stage, task.part, y_chunk, offsets, sums);
   };
   for_each_tile(p.grid, block.quotient, load, compute);
   // Finding the task again is cheaper than the registers that would hold it meanwhile.
-  store_split<Layer, T>(p, wgrad_task<T>(p, block.remainder, own_warp()), block.quotient, sums);
+  store_split<Layer>(p, wgrad_task<T>(p, block.remainder, uniform_warp()), block.quotient, sums);
 }
 
 }  // namespace gpuconv

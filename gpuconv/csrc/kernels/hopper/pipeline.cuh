@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/tensor_math.cuh"
+#include "common/warp.cuh"
 #include "hopper/descriptor.cuh"
 #include "igemm/tile.cuh"
 #include "ptx/barrier.cuh"
@@ -40,9 +41,6 @@ GPUCONV_DEVICE void arrive_as_warp(Barrier* barrier, bool active = true) {
   __syncwarp();
   arrive(barrier, active && lane_id() == 0);
 }
-
-// Through a shuffle, so that the compiler knows that it is the same in every lane.
-GPUCONV_DEVICE int uniform_warp() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0); }
 
 template <class Value, int N>
 GPUCONV_DEVICE void pin(Value (&values)[N]) {

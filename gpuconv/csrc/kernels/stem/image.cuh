@@ -6,11 +6,15 @@
 
 namespace gpuconv {
 
+// Rows that a thread loads together. It places their column once, and has all their loads in flight at the same time.
+constexpr int kImageRun = 5;
+
+// A reader takes the places of a cell's two columns; all but `PairReader` need only the first.
 template <class T>
 struct PixelReader {
   using Values = Pack<unsigned, 4>;
-  static GPUCONV_DEVICE Values read(const CellRegion<T>& region, const CellItem& item) {
-    return region.template read<unsigned, 4>(region.origin(item));
+  static GPUCONV_DEVICE Values read(const CellRegion<T>& region, const CellOrigin& first, const CellOrigin&) {
+    return region.template read<4, 4>(first);
   }
   static GPUCONV_DEVICE Chunk cell(const Values& values) { return values; }
 };
@@ -19,9 +23,8 @@ struct PixelReader {
 template <class T>
 struct PairReader {
   using Values = Pack<Pack<unsigned, 4>, 2>;
-  static GPUCONV_DEVICE Values read(const CellRegion<T>& region, const CellItem& item) {
-    return {region.template read<unsigned short, 4>(region.origin(item)),
-            region.template read<unsigned short, 4>(region.origin(item, region.source.pair_gap))};
+  static GPUCONV_DEVICE Values read(const CellRegion<T>& region, const CellOrigin& first, const CellOrigin& second) {
+    return {region.template read<2, 4>(first), region.template read<2, 4>(second)};
   }
   static GPUCONV_DEVICE Chunk cell(const Values& values) { return pack_cell(bit_cast<Pack<unsigned, 8>>(values)); }
 };
@@ -39,11 +42,11 @@ struct PairWordReader : PixelReader<T> {
 template <class T>
 struct PackedPairReader {
   using Values = Pack<unsigned, 4>;
-  static GPUCONV_DEVICE Values read(const CellRegion<T>& region, const CellItem& item) {
-    const CellOrigin origin = region.origin(item);
+  static GPUCONV_DEVICE Values read(const CellRegion<T>& region, const CellOrigin& first, const CellOrigin&) {
+    const T* pixels = step_bytes(region.data, first.offset, sizeof(T));
     Values words = {};
 #pragma unroll
-    for (int i = 0; i < 3; ++i) words[i] = load_global<unsigned>(region.data + origin.offset + 2 * i, origin.exists);
+    for (int i = 0; i < 3; ++i) words[i] = load_global<unsigned>(pixels + 2 * i, first.exists);
     return words;
   }
   static GPUCONV_DEVICE Chunk cell(const Values& words) {
@@ -51,38 +54,39 @@ struct PackedPairReader {
   }
 };
 
-// Each thread reads several items before it writes any, to keep their loads in flight together.
-template <class Reader, class T>
+template <class Math, class Reader, class T>
 GPUCONV_DEVICE void gather_image(const CellRegion<T>& region) {
-  constexpr int kBatch = sizeof(typename Reader::Values) > 16 ? 3 : 5;
-  const int items = region.source.items.value;
+  const CellSource& source = region.source;
 #pragma unroll 1
-  for (int first = threadIdx.x; first < items; first += kBatch * blockDim.x) {
-    typename Reader::Values values[kBatch];
-    int targets[kBatch];
+  for (int index = threadIdx.x; index < source.items.value; index += blockDim.x) {
+    const auto [line, position] = divide(index, source.columns.count);
+    const auto [image, run] = divide(line, source.runs);
+    const int first_row = run * kImageRun, wanted = source.rows.count.value - first_row;
+    const CellOrigin first = region.column(position), second = region.column(position, source.pair_gap);
+    CellOrigin rows[kImageRun];
+    region.find_rows(rows, image, first_row, wanted);
+    typename Reader::Values values[kImageRun];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const CellItem item = region.item(first + i * blockDim.x);
-      values[i] = Reader::read(region, item);
-      targets[i] = region.target(item, item.position);
-    }
+    for (int i = 0; i < kImageRun; ++i) values[i] = Reader::read(region, rows[i] + first, rows[i] + second);
+    char* column = dynamic_shared() + region.column_target(position);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      store_shared(dynamic_shared() + targets[i], Reader::cell(values[i]), first + i * blockDim.x < items);
+    for (int i = 0; i < kImageRun; ++i) {
+      const Chunk cell = round_cell<Math>(Reader::cell(values[i]));
+      store_shared(column + region.row_target(image, first_row + i), cell, i < wanted);
     }
   }
 }
 
-template <class T>
+template <class Math, class T>
 GPUCONV_DEVICE void load_image(const CellRegion<T>& region) {
   if constexpr (sizeof(T) == 4) {
-    gather_image<PixelReader<T>>(region);
+    gather_image<Math, PixelReader<T>>(region);
   } else if (region.source.load == CellLoad::pair_words) {
-    gather_image<PairWordReader<T>>(region);
+    gather_image<Math, PairWordReader<T>>(region);
   } else if (region.source.load == CellLoad::packed_pairs) {
-    gather_image<PackedPairReader<T>>(region);
+    gather_image<Math, PackedPairReader<T>>(region);
   } else {
-    gather_image<PairReader<T>>(region);
+    gather_image<Math, PairReader<T>>(region);
   }
 }
 

@@ -7,12 +7,16 @@
 namespace gpuconv {
 
 // fprop and wgrad.
-template <class T>
-struct StemLayer : GroupedLayer<T> {
+template <class Math>
+struct StemLayer : GroupedLayer<Math> {
+  using T = typename Math::Element;
   static constexpr bool kPaired = kIsHalfWidth<T>;
   static constexpr bool kPools = true;
+  static constexpr bool kStacks = false;
 
-  static GPUCONV_DEVICE void load(const CellRegion<T>& region) { load_image(region); }
+  static GPUCONV_DEVICE void load(const CellRegion<T>& region) { load_image<Math>(region); }
+
+  static GPUCONV_DEVICE auto fragment(const Chunk& raw) { return rounded_fragment<Math>(raw); }
 
   // Leaves the 16 maxima of a task in its first pixel tile. The sums are finite, so fmaxf drops nothing.
   static GPUCONV_DEVICE void pool(TaskSums& sums, const Epilogue& before) {
@@ -45,8 +49,9 @@ struct StemLayer : GroupedLayer<T> {
 };
 
 // dgrad, as a convolution of stride 1 over y's gradient, with a filter per channel and stride phase of x.
-template <class T>
-struct StemGradientLayer : GroupedLayer<T> {
+template <class Math>
+struct StemGradientLayer : GroupedLayer<Math> {
+  using T = typename Math::Element;
   static constexpr bool kPhased = true;
 
   static GPUCONV_DEVICE void store(const TiledForwardParams& p, const ForwardTask& task, float* staged,

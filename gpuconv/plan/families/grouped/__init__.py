@@ -1,14 +1,16 @@
 """Narrow groups. A dense layer with as few channels counts as one such group."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from gpuconv.plan.device import Device
 from gpuconv.plan.epilogue import COMBINE
 from gpuconv.plan.families.grouped.forward import forward_candidates, forward_variants
 from gpuconv.plan.families.grouped.lowering import is_indexable, lower_groups
 from gpuconv.plan.families.grouped.wgrad import wgrad_candidates, wgrad_variants
+from gpuconv.plan.families.igemm.tiles import ROW_BYTES
 from gpuconv.plan.precision import precision
-from gpuconv.plan.types import Candidate, Family
+from gpuconv.plan.types import Candidate, Family, Tier
 from gpuconv.shapes.conv import ConvProblem
 
 _HEADER, _LAYER = "grouped/layer.cuh", "GroupedLayer"
@@ -38,9 +40,17 @@ def _is_narrow(problem: ConvProblem) -> bool:
     return filters <= 8 and channels <= 128 and problem.pass_ != "wgrad"
 
 
-def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
+def _tier(problem: ConvProblem) -> Tier:
+    """The implicit GEMM is close on dense layers, and on groups that fill its step, so predicted times decide there."""
+    fills_step = problem.w.shape[1] * problem.w.itemsize >= ROW_BYTES
+    return Tier.BROAD if problem.groups == 1 or fills_step else Tier.SPECIALISED
+
+
+def _candidates(tier: Tier, problem: ConvProblem, device: Device) -> Iterator[Candidate]:
     key = precision(problem)
-    if key not in FORWARD or problem.pool or not _is_narrow(problem) or not is_indexable(problem):
+    if key not in FORWARD or problem.pool or _tier(problem) != tier:
+        return
+    if not _is_narrow(problem) or not is_indexable(problem):
         return
     lowering = lower_groups(problem)
     bundle_channels = lowering.bundle_groups * lowering.group_channels
@@ -54,4 +64,7 @@ def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
 
 
 _VARIANTS = (*FORWARD.values(), *(variant for variants in WGRAD.values() for variant in variants.values()))
-FAMILIES = (Family("grouped", ConvProblem, (*_VARIANTS, *COMBINE.values()), _candidates),)
+FAMILIES = tuple(
+    Family("grouped", ConvProblem, (*_VARIANTS, *COMBINE.values()), partial(_candidates, tier), tier)
+    for tier in (Tier.SPECIALISED, Tier.BROAD)
+)

@@ -26,7 +26,7 @@ _MONOTONIC = ("none", "relu", "relu6", "hardsigmoid", "sigmoid")
 def forward_variants(name: str, family: str, header: str, layer: str) -> dict[str, Variant]:
     return {
         key: Variant(
-            f"{name}_{key}", family, header, f"tiled_forward<{math}, {layer}>", "TiledForwardParams", THREADS,
+            f"{name}_{key}", family, header, f"tiled_forward<{layer}<{math}>>", "TiledForwardParams", THREADS,
             min_blocks=2 if key == "float32" else 4,
         )
         for key, math in MATHS.items()
@@ -82,7 +82,7 @@ def _vector(lowering: Lowering, tiling: Tiling, channels_last: bool) -> int:
     if channels_last:
         return output_vector(problem, 1)
     columns = tiling.columns >> problem.pool
-    if tiling.column_tiles > 1 or lowering.row_phases > 1:
+    if tiling.column_tiles > 1 or lowering.row_phases > 1 or lowering.stacked:
         return gcd(output_vector(problem, 3), columns)
     return gcd(output_vector(problem, 3, 2), tiling.rows * columns)
 
@@ -160,14 +160,12 @@ def _constant_bytes(filters: Slice) -> int:
     return _STAGING_BYTES + filters.nbytes + 4 * THREADS + filters.pitch // 4 + 4
 
 
-def _task_cycles(lowering: Lowering, filters: Slice, variant: Variant, device: Device) -> float:
+def _task_cycles(lowering: Lowering, filters: Slice, device: Device) -> float:
     """Shared-memory wavefronts or tensor-core cycles, whichever are more, and then the stores."""
-    wavefronts = 16 * filters.strip_bundles + filters.width // 4
-    products = filters.width // 2 * (3 if variant.name.endswith("float32") else 1)
-    return (
-        ceil_div(lowering.terms, 2 * lowering.row_phases) * max(wavefronts, products * device.mma_cycles)
-        + _STORE_CYCLES
-    )
+    runs = 1 + 3 / lowering.rows.taps if lowering.stacked else 4 * filters.strip_bundles  # of 16 pixels, read per step
+    wavefronts, products = 4 * runs + filters.width // 4, filters.width // 2 * lowering.products
+    steps = ceil_div(lowering.terms, 2 * lowering.row_phases)
+    return steps * max(wavefronts, products * device.mma_cycles) + _STORE_CYCLES
 
 
 def forward_candidates(lowering: Lowering, variant: Variant, device: Device) -> Iterator[Candidate]:
@@ -179,7 +177,7 @@ def forward_candidates(lowering: Lowering, variant: Variant, device: Device) -> 
     runs = ceil_div(problem.x.shape[0] * lowering.rows.pixels * lowering.columns.pixels, step)
     tasks_per_sm = runs * lowering.bundles * ceil_div(lowering.bundle_filters, STRIP) // device.sms
     filters = _slice(lowering, tasks_per_sm < 2 * WARPS)
-    task_cycles, constant_bytes = _task_cycles(lowering, filters, variant, device), _constant_bytes(filters)
+    task_cycles, constant_bytes = _task_cycles(lowering, filters, device), _constant_bytes(filters)
     setup = MEMORY_LATENCY * ceil_div(filters.nbytes, 4 * THREADS * CELL_BYTES)
     traffic = problem.x.nbytes + problem.y.nbytes + problem.w.nbytes
     costs = Costs(

@@ -3,11 +3,13 @@
 from math import gcd, lcm
 from typing import Any, NamedTuple
 
-from gpuconv.plan.cost import ceil_div
+from gpuconv.plan.cost import ceil_div, round_up
+from gpuconv.plan.precision import precision
 from gpuconv.shapes.conv import ConvProblem
 from gpuconv.shapes.view import View
 
 CELL_BYTES = 16
+STACK_ROWS, STACK_COLUMNS = 4, 16  # the pixels of a stacked task
 INDEX_LIMIT = 2**30  # Offsets within a tile are 32-bit, with room to spare for its overhang.
 _LONGEST_STEP = 64  # of a stride, a dilation or the padding
 
@@ -78,6 +80,22 @@ class Lowering(NamedTuple):
     @property
     def terms(self) -> int:
         return self.rows.taps * self.columns.taps * self.chunks
+
+    @property
+    def products(self) -> int:
+        """Tensor-core instructions for each product of fragments."""
+        return 3 if precision(self.problem) == "float32" else 1
+
+    @property
+    def stacked(self) -> bool:
+        """Whether `multiply_stack` can take the layer, and its tasks would be mostly full."""
+        rows, columns = self.rows, self.columns
+        if self.stem or self.problem.pass_ == "wgrad" or self.bundles > 1 or self.bundle_filters > 16:
+            return False
+        if rows.taps not in (3, 4) or max(rows.stride, rows.spacing, rows.spread) > 1 or columns.taps * self.chunks % 2:
+            return False
+        covered = round_up(rows.pixels, STACK_ROWS) * round_up(columns.pixels, STACK_COLUMNS)
+        return 4 * rows.pixels * columns.pixels >= 3 * covered
 
 
 def forward_axis(problem: ConvProblem, axis: int) -> Axis:

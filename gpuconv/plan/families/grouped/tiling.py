@@ -1,15 +1,16 @@
 """Cutting the pixels into tiles, and laying a tile out in shared memory."""
 
-from math import ceil, inf, lcm
+from math import inf, lcm
 from typing import Any, NamedTuple
 
 from gpuconv.plan.cost import MEMORY_LATENCY, ceil_div, round_up
 from gpuconv.plan.device import Device
-from gpuconv.plan.families.grouped.lowering import CELL_BYTES, INDEX_LIMIT, Axis, Lowering
+from gpuconv.plan.families.grouped.lowering import CELL_BYTES, INDEX_LIMIT, STACK_COLUMNS, STACK_ROWS, Axis, Lowering
 from gpuconv.plan.structs import tensor_ref
 from gpuconv.shapes.view import View
 
 SECTOR_BYTES = 32
+_IMAGE_RUN = 5  # kImageRun
 
 
 class Tiling(NamedTuple):
@@ -61,16 +62,19 @@ def cut(lowering: Lowering, pixels: int, costs: Costs, device: Device) -> Tiling
     batch, height, width = problem.x.shape[0], round_up(rows.pixels, lowering.row_phases), columns.pixels
     image_stride = max(abs(problem.x.strides[0]), abs(problem.y.strides[0]), 1)
     images = max(min(pixels // (height * width), batch, INDEX_LIMIT // image_stride), 1)
+    band = rows.spread  # Tiles have whole bands of rows.
+    if lowering.stacked:
+        images, band, height, width = 1, STACK_ROWS, round_up(height, STACK_ROWS), round_up(width, STACK_COLUMNS)
     # Every tile must begin on a whole sector of the output, and on a whole word of the source.
     multiple = lcm(16, 2 * columns.spread)
     options = []
     for across in (width, 7 * multiple, 4 * multiple, 2 * multiple, multiple):
-        if across > width or across > max(pixels // rows.spread, multiple):
+        if across > width or across > max(pixels // band, multiple):
             continue
         # A few pixels too many are better than a row too few.
-        down = max(pixels * 33 // 32 // across // rows.spread, 1) * rows.spread
+        down = max(pixels * 33 // 32 // across // band, 1) * band
         row_tiles, column_tiles = ceil_div(height, down), ceil_div(width, across)
-        down = height if row_tiles == 1 else round_up(ceil_div(height, row_tiles), rows.spread)
+        down = height if row_tiles == 1 else round_up(ceil_div(height, row_tiles), band)
         tiles = ceil_div(batch, images) * row_tiles * column_tiles
         options.append(Tiling(images, down, across, row_tiles, column_tiles, tiles))
     # If none seems to fit, the narrowest comes closest.
@@ -135,22 +139,26 @@ class CellTile(NamedTuple):
     window_pitch: int
     image_pitch: int
     nbytes: int
+    run: int = 1  # rows that a thread loads together
+
+    @property
+    def runs(self) -> int:
+        return ceil_div(self.rows.items, self.run)
 
     @property
     def items(self) -> int:
-        return self.images * self.rows.items * self.columns.items
+        return self.images * self.runs * self.columns.items
 
     @property
     def cycles(self) -> float:
         """How long loading it keeps an SM busy."""
-        return self.items * (0.6 + self.chunks * (0.2 if self.load == "copy" else 0.4))
+        return self.items * (0.6 + self.run * self.chunks * (0.2 if self.load == "copy" else 0.4))
 
     def latency(self, threads: int, stages: int) -> int:
         if self.load == "copy":
             return MEMORY_LATENCY * (3 if stages == 1 else 0)
-        # A thread has four cells of an image in flight, or 32 channels.
-        batches = self.items / 4 if self.chunks == 1 else self.items * ceil_div(self.chunks, 2 * self.view.itemsize)
-        return MEMORY_LATENCY * ceil(batches / threads)
+        # A thread has 32 channels of an item in flight.
+        return MEMORY_LATENCY * ceil_div(self.items * ceil_div(self.chunks, 2 * self.view.itemsize), threads)
 
     def struct(self, role: str, offset: int = 0, padding_mode: str = "zeros", pair_gap: int = 0) -> dict[str, Any]:
         """The `CellSource` struct."""
@@ -168,6 +176,7 @@ class CellTile(NamedTuple):
             "row_phases": self.row_phases,
             "phases": self.phases,
             "items": self.items,
+            "runs": self.runs,
             "pair_gap": pair_gap,
             "offset": offset,
             **{pitch: getattr(self, pitch) * CELL_BYTES for pitch in pitches},
@@ -202,8 +211,8 @@ def window_tile(lowering: Lowering, tiling: Tiling, chunks: int) -> CellTile:
     extent = (down.extent - 1) // row_phases * window_pitch + ((down.extent - 1) % row_phases + 1) * row_pitch
     image_pitch = _padded(extent, 1, tiling.rows // lowering.row_phases * tiling.columns)
     pitches = phase_pitch, chunk_pitch, row_pitch, window_pitch, image_pitch
-    nbytes = tiling.images * image_pitch * CELL_BYTES
-    return CellTile(view, load, down, across, tiling.images, chunks, row_phases, columns.stride, *pitches, nbytes)
+    nbytes, run = tiling.images * image_pitch * CELL_BYTES, _IMAGE_RUN if lowering.stem else 1
+    return CellTile(view, load, down, across, tiling.images, chunks, row_phases, columns.stride, *pitches, nbytes, run)
 
 
 def pixel_tile(view: View, tiling: Tiling, chunks: int, room: int) -> CellTile:
@@ -224,13 +233,17 @@ def share_out(tiles: int, slices: int, blocks: int) -> tuple[int, int]:
 
 def tile_grid(lowering: Lowering, tiling: Tiling, tile: CellTile, **schedule: int) -> dict[str, int]:
     """The `TileGrid` struct."""
+    stacked = lowering.stacked
     return {
         "batch": lowering.source.shape[0],
         "height": lowering.rows.pixels,
         "width": lowering.columns.pixels,
         **tiling._asdict(),
         "tile_rows": tiling.rows,
+        "tile_columns": tiling.columns,
         "row_phases": lowering.row_phases,
+        "columns": STACK_COLUMNS if stacked else tiling.columns,
+        "stacked": stacked,
         "rows": tiling.rows // lowering.row_phases,
         "pixels": tiling.pixels // lowering.row_phases,
         "window_pitch": lowering.rows.stride // tile.row_phases * tile.window_pitch * CELL_BYTES,

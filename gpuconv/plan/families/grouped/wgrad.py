@@ -24,13 +24,16 @@ from gpuconv.plan.types import Candidate, Plan, Variant
 from gpuconv.shapes.view import dense
 
 _TERM_TILES = 5  # kTermTiles
+# Pixels that one warp may sum. Strict float32 rounds once in 8, and stays within a few units in the last place.
+# Otherwise the tensor cores truncate at every step, and the drift stays near the rounding of float16 and TF32.
+_LONGEST_STRICT_SUM, _LONGEST_SUM = 2**12, 2**15
 
 
 def wgrad_variants(family: str, header: str, layer: str, width: int, warps: int, blocks: int) -> dict[str, Variant]:
     """Kernels whose warps each take `width` filters. Strict float32 needs more registers for the widest."""
     return {
         key: Variant(
-            f"{family}_wgrad_{width}_{key}", family, header, f"tiled_wgrad<{math}, {layer}, {width // 8}>",
+            f"{family}_wgrad_{width}_{key}", family, header, f"tiled_wgrad<{layer}<{math}>, {width // 8}>",
             "TiledWgradParams", 32 * warps, 2 if key == "float32" and width == 32 else blocks,
         )
         for key, math in MATHS.items()
@@ -132,9 +135,11 @@ def wgrad_candidates(lowering: Lowering, variant: Variant, width: int, device: D
         return
     rows, columns = lowering.rows, lowering.columns
     pixel_bytes = CELL_BYTES * (work.y_room + work.x_chunks * rows.stride * columns.stride)
-    per_sm = problem.y.numel // problem.y.shape[1] * work.slices // device.sms
+    summed = problem.y.numel // problem.y.shape[1]
+    per_sm = summed * work.slices // device.sms
+    least_workers = ceil_div(summed, work.parts * (_LONGEST_STRICT_SUM if lowering.products > 1 else _LONGEST_SUM))
     pixels = max(min(device.shared_per_sm // (variant.min_blocks * pixel_bytes) * 7 // 8, per_sm, 512), 32)
-    products = _TERM_TILES * width // 8 * (3 if variant.name.endswith("float32") else 1)
+    products = _TERM_TILES * width // 8 * lowering.products
     pixel_cycles = max(4 * _TERM_TILES + width // 4, products * device.mma_cycles) * problem.x.itemsize / 32
     traffic = problem.x.nbytes + problem.y.nbytes
     filters = work.y_chunks * CELL_BYTES // problem.y.itemsize
@@ -149,7 +154,10 @@ def wgrad_candidates(lowering: Lowering, variant: Variant, width: int, device: D
             if shared > device.shared_per_block or tiling.tiles * work.slices >= INDEX_LIMIT:
                 continue
             resident = device.resident_blocks(threads, shared, REGISTERS_PER_SM // (threads * variant.min_blocks))
-            blocks = min(resident * device.sms, most_workers * work.slices, worthwhile)
+            wave = resident * device.sms
+            blocks = least_workers * work.slices
+            blocks = round_up(blocks, wave) if blocks > wave else max(blocks, min(wave, worthwhile))
+            blocks = min(blocks, most_workers * work.slices)
             workers, turns = share_out(tiling.tiles, work.slices, blocks)
             multiplying = round_up(tiling.pixels, 16) * costs.cycles
             stalls = max(x.latency(threads, stages), y.latency(threads, stages)) + multiplying / 2
