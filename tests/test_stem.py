@@ -8,7 +8,8 @@ from gpuconv.backends.emulator.switch import stand_in_for
 from gpuconv.ops import conv as ops
 from gpuconv.plan.device import H100, RTX_4090
 from gpuconv.plan.epilogue import WORKSPACE_BYTES
-from gpuconv.plan.families.stem import patches
+from gpuconv.plan.families.grouped.tiling import Costs, cut
+from gpuconv.plan.families.stem import patches, tiled
 from gpuconv.plan.planner import plan
 from gpuconv.plan.precision import MATHS
 from gpuconv.shapes.conv import PASSES
@@ -123,7 +124,7 @@ def test_tf32_operands_are_rounded_to_nearest_once(device):
 STACKED = [
     Conv((2, 3, 29, 92), 16, (7, 7), 2, 3),
     Conv((1, 3, 22, 60), 16, (6, 6), 2, 2),
-    Conv((1, 1, 22, 60), 16, (7, 7), 2, 3),
+    Conv((1, 2, 22, 60), 16, (7, 7), 2, 3),
     Conv((2, 3, 15, 45), 16, (3, 3), 1, 1),
 ]
 
@@ -173,6 +174,12 @@ def test_patches_that_outgrow_the_workspace_go_in_parts(device, monkeypatch, pas
     monkeypatch.setattr(patches, "MATRIX_BYTES", 19 * 3 * 9 * 18)
     launches = check_pass(case, pass_, device, torch.float16, layout, residual=True)
     assert sum(kernel.startswith("stem_unfold") for kernel in kernels(launches)) >= 3
+
+
+def test_a_signal_of_one_row_gets_tiles_with_work_for_every_warp():
+    problem = problem_of(Conv((1, 1, 1, 2**22), 32, (1, 9)), "fprop", "float16", "nchw")
+    lowering = tiled.lower_forward(problem)
+    assert cut(lowering, 512, Costs(1, 32, 5.0, 64, 0), H100).pixels == 512
 
 
 FULL_SIZE = [

@@ -87,6 +87,19 @@ GPUCONV_DEVICE WgradTask wgrad_task(const TiledWgradParams& p, int slice, int wa
   return {strip, term_slice * (kTermTiles * 16 / kPerChunk<T>), part, part < p.parts && strip.count > 0};
 }
 
+// Bytes from a window to the cell that this lane reads for each tile of terms. `first_bundle` is the block's.
+template <class T>
+GPUCONV_DEVICE void find_terms(const TiledWgradParams& p, const WgradTask& task, int first_bundle,
+                               int (&offsets)[kTermTiles]) {
+  const int bundle = (task.strip.bundle - first_bundle) * p.filter.chunks.value * p.x.chunk_pitch;
+#pragma unroll
+  for (int m = 0; m < kTermTiles; ++m) {
+    const int term = task.first_term + m * 16 / kPerChunk<T> + WgradFragments<T>::term();
+    offsets[m] =
+        term < p.filter.terms ? bundle + term_offset(p.filter, p.x, term) + WgradFragments<T>::byte() : kAtOnes;
+  }
+}
+
 // Each pixel's window as an offset into shared memory, for whole steps of 16 pixels.
 GPUCONV_DEVICE void stage_windows(const TiledWgradParams& p, const GridTile& tile, int stage) {
   for (int index = threadIdx.x; index < ceil_div(p.grid.pixels, 16) * 16; index += blockDim.x) {
@@ -150,16 +163,11 @@ __device__ void tiled_wgrad(const TiledWgradParams& p) {
   using T = typename Layer::T;
   const Division block = divide(blockIdx.x, p.grid.slices);
   const FilterStrip first = wgrad_task<T>(p, block.remainder, 0).strip;
-  const WgradTask task = wgrad_task<T>(p, block.remainder, uniform_warp());
+  // Finding the task at each use is cheaper than the registers that would hold it meanwhile.
+  const auto own_task = [&] { return wgrad_task<T>(p, block.remainder, uniform_warp()); };
 
   int offsets[kTermTiles];
-#pragma unroll
-  for (int m = 0; m < kTermTiles; ++m) {
-    const int term = task.first_term + m * 16 / kPerChunk<T> + WgradFragments<T>::term();
-    const int bundle = (task.strip.bundle - first.bundle) * p.filter.chunks.value * p.x.chunk_pitch;
-    offsets[m] =
-        term < p.filter.terms ? bundle + term_offset(p.filter, p.x, term) + WgradFragments<T>::byte() : kAtOnes;
-  }
+  find_terms<T>(p, own_task(), first.bundle, offsets);
   store_shared(dynamic_shared() + p.ones_offset + threadIdx.x * sizeof(T), narrow<T>(1.0f), threadIdx.x < kPerChunk<T>);
 
   float sums[kTermTiles][kTiles][4] = {};
@@ -169,12 +177,12 @@ __device__ void tiled_wgrad(const TiledWgradParams& p) {
     stage_windows(p, tile, stage);
   };
   const auto compute = [&](const GridTile&, int stage) {
+    const WgradTask task = own_task();
     const int y_chunk = (task.strip.first - first.first) / kPerChunk<T>;
     if (task.exists) accumulate_tile<Layer>(p, stage, task.part, y_chunk, offsets, sums);
   };
   for_each_tile(p.grid, block.quotient, load, compute);
-  // Finding the task again is cheaper than the registers that would hold it meanwhile.
-  store_split<Layer>(p, wgrad_task<T>(p, block.remainder, uniform_warp()), block.quotient, sums);
+  store_split<Layer>(p, own_task(), block.quotient, sums);
 }
 
 }  // namespace gpuconv

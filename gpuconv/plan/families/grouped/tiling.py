@@ -67,9 +67,11 @@ def cut(lowering: Lowering, pixels: int, costs: Costs, device: Device) -> Tiling
         images, band, height, width = 1, STACK_ROWS, round_up(height, STACK_ROWS), round_up(width, STACK_COLUMNS)
     # Every tile must begin on a whole sector of the output, and on a whole word of the source.
     multiple = lcm(16, 2 * columns.spread)
+    most = max(pixels // band, multiple)
+    widest = width if width <= most else max(pixels // height // multiple, 1) * multiple
     options = []
-    for across in (width, 7 * multiple, 4 * multiple, 2 * multiple, multiple):
-        if across > width or across > max(pixels // band, multiple):
+    for across in (widest, 7 * multiple, 4 * multiple, 2 * multiple, multiple):
+        if across > min(width, most):
             continue
         # A few pixels too many are better than a row too few.
         down = max(pixels * 33 // 32 // across // band, 1) * band

@@ -1,6 +1,7 @@
 """Plans for kernels/grouped/wgrad.cuh."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -30,14 +31,17 @@ _LONGEST_STRICT_SUM, _LONGEST_SUM = 2**12, 2**15
 
 
 def wgrad_variants(family: str, header: str, layer: str, width: int, warps: int, blocks: int) -> dict[str, Variant]:
-    """Kernels whose warps each take `width` filters. Strict float32 needs more registers for the widest."""
-    return {
+    """Kernels whose warps each take `width` filters."""
+    variants = {
         key: Variant(
             f"{family}_wgrad_{width}_{key}", family, header, f"tiled_wgrad<{layer}<{math}>, {width // 8}>",
-            "TiledWgradParams", 32 * warps, 2 if key == "float32" and width == 32 else blocks,
+            "TiledWgradParams", 32 * warps, blocks,
         )
         for key, math in MATHS.items()
     }  # fmt: skip
+    if width == 32:  # Strict float32 then needs so many registers that an SM holds only eight warps.
+        variants["float32"] = replace(variants["float32"], threads=128, min_blocks=2)
+    return variants
 
 
 class Slice(NamedTuple):

@@ -31,7 +31,7 @@ def _paired(axis: Axis) -> Axis:
     )  # fmt: skip
 
 
-def _lower_forward(problem: ConvProblem) -> Lowering:
+def lower_forward(problem: ConvProblem) -> Lowering:
     rows, columns = forward_axis(problem, 0), forward_axis(problem, 1)
     if problem.pool:
         rows = rows._replace(pixels=rows.pixels // 2, stride=2 * rows.stride, overhang=rows.stride)
@@ -62,9 +62,9 @@ def candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
     if not is_indexable(problem):
         return
     if problem.pass_ == "fprop":
-        yield from forward_candidates(_lower_forward(problem), FPROP[key], device)
+        yield from forward_candidates(lower_forward(problem), FPROP[key], device)
     elif problem.pass_ == "wgrad":
-        yield from wgrad_candidates(_lower_forward(problem), WGRAD[key], _WGRAD_WIDTH, device)
+        yield from wgrad_candidates(lower_forward(problem), WGRAD[key], _WGRAD_WIDTH, device)
     elif all(stride == 1 or dilation == 1 for stride, dilation in zip(problem.stride, problem.dilation, strict=True)):
         rows, columns = _phased(problem, 0), _phased(problem, 1)
         lowering = Lowering(problem, rows, columns, filters, channels, phases=problem.stride, phased=True)
