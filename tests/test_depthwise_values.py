@@ -1,11 +1,14 @@
 """Depthwise convolution on values that are not small integers: rounding, NaN and infinity."""
 
+from math import prod
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import gpuconv
 from gpuconv.backends.emulator.switch import stand_in_for
+from gpuconv.ops import conv as ops
 from gpuconv.plan.planner import restrict
 from tests.conv_cases import LAYOUTS, SMALL_CARD, arrange, assert_exact, integers, precision_of
 
@@ -62,7 +65,10 @@ def test_random_values_are_summed_in_float32(device, layout, family, size, strid
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("family", "size", "stride", "dilation"), KERNELS)
 @pytest.mark.parametrize("padded", [True, False])
-def test_nan_and_infinity_reach_only_their_windows(device, layout, family, size, stride, dilation, padded):
+@pytest.mark.parametrize("precision", ["float16", "tf32"])
+def test_nan_and_infinity_reach_only_their_windows(device, layout, family, size, stride, dilation, padded, precision):
+    if (family, precision) == ("depthwise_mma", "tf32"):
+        size = max(size, 8)
     options = {"stride": stride, "padding": padded * size // 2, "dilation": dilation}
     x, w, bias, gradient = operands(integers, size, **options)
     # At an edge, a cell meets only some of the taps.
@@ -72,9 +78,9 @@ def test_nan_and_infinity_reach_only_their_windows(device, layout, family, size,
     gradient[1, 4, row, column], gradient[2, 5, row, column] = torch.nan, torch.inf
     wants = all_passes(F.conv2d, x, w, bias, gradient, **options)
     assert 0 < wants[2][0].isnan().sum() < size * size or stride > 1
-    for got, want in zip(
-        ours(family, device, torch.float16, layout, x, w, bias, gradient, **options), wants, strict=True
-    ):
+    with precision_of(precision) as dtype:
+        results = ours(family, device, dtype, layout, x, w, bias, gradient, **options)
+    for got, want in zip(results, wants, strict=True):
         assert_exact(got, want)
 
 
@@ -90,10 +96,11 @@ def test_a_transposed_convolution_upsamples(device, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_long_sum_of_like_terms_stays_accurate_in_float32(device, layout):
+@pytest.mark.parametrize("kernel", [(31, 31), (1, 601), (1001, 1)])
+def test_a_long_sum_of_like_terms_stays_accurate_in_float32(device, layout, kernel):
     """A box blur of a flat image rounds the same way at every tap."""
-    x = (0.5 + torch.rand(2, CHANNELS, 1, 1)).expand(-1, -1, 33, 33)
-    w = torch.full((CHANNELS, 1, 31, 31), 1 / 31**2)
+    x = (0.5 + torch.rand(2, CHANNELS, 1, 1)).expand(-1, -1, kernel[0] + 2, kernel[1] + 2)
+    w = torch.full((CHANNELS, 1, *kernel), 1 / prod(kernel))
     with precision_of("float32"), restrict("depthwise"):
         got = gpuconv.conv2d(arrange(x.to(device), layout), w.to(device), groups=CHANNELS)
     want = F.conv2d(x.double(), w.double(), groups=CHANNELS)
@@ -101,10 +108,14 @@ def test_a_long_sum_of_like_terms_stays_accurate_in_float32(device, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_weight_gradient_of_like_terms_stays_accurate_in_float32(device, layout):
-    x, w = (0.5 + torch.rand(1, CHANNELS, 1, 1)).expand(24, -1, 30, 30), torch.ones(CHANNELS, 1, 3, 3)
-    tensors = x.double(), w.double(), torch.zeros(CHANNELS).double(), torch.full((24, CHANNELS, 28, 28), 0.1).double()
-    with precision_of("float32"), stand_in_for(SMALL_CARD):
-        results = ours("depthwise", device, torch.float32, layout, *tensors)
-    for got, want in zip(results[2:], all_passes(F.conv2d, *tensors)[2:], strict=True):
-        torch.testing.assert_close(got.cpu().double(), want, rtol=16 * 2**-23, atol=0)
+@pytest.mark.parametrize(("batch", "size", "side"), [(600, 3, 6), (96, 7, 28), (24, 21, 20)])
+def test_a_weight_gradient_of_like_terms_stays_accurate_in_float32(device, layout, batch, size, side):
+    levels = 0.5 + torch.rand(1, CHANNELS, 1, 1)
+    x = arrange(levels.expand(batch, -1, side + size - 1, side + size - 1).to(device), layout)
+    gradient = arrange(torch.full((batch, CHANNELS, side, side), 0.1, device=device), layout)
+    with precision_of("float32"), stand_in_for(SMALL_CARD), restrict("depthwise"):
+        dw, db = ops.wgrad(x, gradient, (size, size), (1, 1), (0,) * 4, (1, 1), CHANNELS, "zeros", True, False)
+    total = gradient.cpu().double().sum((0, 2, 3))
+    want = (total * levels.flatten()).view(-1, 1, 1, 1).expand_as(dw)
+    torch.testing.assert_close(dw.cpu().double(), want, rtol=16 * 2**-23, atol=0)
+    torch.testing.assert_close(db.cpu().double(), total, rtol=16 * 2**-23, atol=0)

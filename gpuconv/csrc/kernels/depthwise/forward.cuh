@@ -5,6 +5,7 @@
 #pragma once
 
 #include "depthwise/block.cuh"
+#include "depthwise/long_sums.cuh"
 
 namespace gpuconv::depthwise {
 
@@ -34,25 +35,7 @@ template <class Layout, int kStrip>
 struct StripSums {
   using Values = typename Layout::Values;
   static constexpr int kWidth = Layout::kWidth;
-  Pack<float, kStrip * kWidth> sums;
-
-  GPUCONV_DEVICE void add(const StripSums& other) {
-#pragma unroll
-    for (int i = 0; i < kStrip * kWidth; ++i) sums[i] += other.sums[i];
-  }
-
-  // One running float32 sum over a large filter would lose several bits. So where the result keeps them all, each
-  // set of rows, and each long column of it, is summed apart.
-  template <bool kWorthIt, class Part>
-  GPUCONV_DEVICE void add_part(Part part) {
-    if constexpr (kWorthIt && kSame<typename Layout::Element, float>) {
-      StripSums apart = {};
-      part(apart);
-      add(apart);
-    } else {
-      part(*this);
-    }
-  }
+  LongSums<typename Layout::Element, kStrip * kWidth> sums;
 
   // Adds kTaps taps of one filter column.
   template <int kTaps>
@@ -67,13 +50,14 @@ struct StripSums {
       for (int tap = 0; tap < kTaps; ++tap) {
         if (cell - tap < 0 || cell - tap >= kStrip) continue;
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) sums[(cell - tap) * kWidth + i] += values[i] * weights[tap][i];
+        for (int i = 0; i < kWidth; ++i) sums.recent[(cell - tap) * kWidth + i] += values[i] * weights[tap][i];
       }
     }
   }
 
+  // Adds kTaps rows of the filter, over `columns` of its columns, and returns kTaps.
   template <int kTaps>
-  GPUCONV_DEVICE void add_columns(const DepthwiseForwardParams& p, const WindowStart& start, int filter, int columns) {
+  GPUCONV_DEVICE int add_rows(const DepthwiseForwardParams& p, const WindowStart& start, int filter, int columns) {
     constexpr int kUnrolled = 3;
     const int down = p.tiling.rows.tap_step * p.tiling.columns.taps * sizeof(Values);
     const int across = p.tiling.columns.tap_step * sizeof(Values);
@@ -82,25 +66,17 @@ struct StripSums {
     Window<kStrip + kTaps - 1> window(start);
 #pragma unroll 1
     while (true) {
+      sums.expect(together * kTaps);
 #pragma unroll
       for (int i = 0; i < kUnrolled; ++i) {
         if (i > 0 && i >= min(columns, together)) break;
-        add_part<(kTaps >= 5)>([&](StripSums& to) {
-          to.template add_column<kTaps>(window, i * Layout::kColumnBytes, filter + i * across, down);
-        });
+        add_column<kTaps>(window, i * Layout::kColumnBytes, filter + i * across, down);
       }
       columns -= together;
-      if (columns <= 0) return;
+      if (columns <= 0) return kTaps;
       window.shift(together * step);
       filter += together * across;
     }
-  }
-
-  // Adds kTaps rows of the filter, over `columns` of its columns, and returns kTaps.
-  template <int kTaps>
-  GPUCONV_DEVICE int add_rows(const DepthwiseForwardParams& p, const WindowStart& start, int filter, int columns) {
-    add_part<true>([&](StripSums& to) { to.template add_columns<kTaps>(p, start, filter, columns); });
-    return kTaps;
   }
 
   // Adds one whole filter. `source` is the offset of the tile's row 0, under the first of `columns` filter columns.
@@ -145,7 +121,7 @@ __device__ void forward(const DepthwiseForwardParams& params) {
     const auto bias = block.bias(item);
     StripSums<Layout, kStrip> strip;
 #pragma unroll
-    for (int i = 0; i < kStrip * Layout::kWidth; ++i) strip.sums[i] = bias[i % Layout::kWidth];
+    for (int i = 0; i < kStrip * Layout::kWidth; ++i) strip.sums.recent[i] = bias[i % Layout::kWidth];
     // With a channel multiplier, one output of dgrad sums several channels.
     const int summed = Layout::kWidth > 1 ? 1 : tiling.source_channels;
 #pragma unroll 1
@@ -156,8 +132,11 @@ __device__ void forward(const DepthwiseForwardParams& params) {
     }
     const int spacing = tiling.rows.spacing.value;
     const int rows = divide(tile.output.rows.count - item.row + spacing - 1, tiling.rows.spacing).quotient;
+    Pack<float, kStrip * Layout::kWidth> totals;
+#pragma unroll
+    for (int i = 0; i < kStrip * Layout::kWidth; ++i) totals[i] = strip.sums.total(i);
     const Outputs<Layout> outputs(block, item);
-    outputs.template write<kStrip, 1>(strip.sums, spacing, [=](int row, int) { return row < rows; });
+    outputs.template write<kStrip, 1>(totals, spacing, [=](int row, int) { return row < rows; });
   }
   block.finish();
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "depthwise/gradient.cuh"
+#include "depthwise/long_sums.cuh"
 #include "depthwise/strip.cuh"
 
 namespace gpuconv::depthwise {
@@ -15,7 +16,7 @@ template <class Layout, int kRows, int kColumns, bool kAdjacent>
 struct PatchSums {
   using Values = typename Layout::Values;
   static constexpr int kWidth = Layout::kWidth, kTaps = kRows * kColumns;
-  Values sums[kTaps + 1] = {};  // The last is the bias gradient.
+  LongSums<typename Layout::Element, (kTaps + 1) * kWidth> sums;  // The last tap is the bias gradient.
 
   // A strip that is being used up from the top.
   struct Strip {
@@ -31,15 +32,13 @@ struct PatchSums {
   GPUCONV_DEVICE void add_pieces(Strip& strip) {
 #pragma unroll 1
     for (; strip.rows >= kLength; strip.rows -= kLength, strip.window.row += kLength * strip.window.row_step) {
-      Values gradients[kLength], total = {};
+      Values gradients[kLength];
 #pragma unroll
       for (int row = 0; row < kLength; ++row, strip.gradient += strip.gradient_step) {
         gradients[row] = Layout::read(strip.gradient);
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) total[i] = row ? total[i] + gradients[row][i] : gradients[0][i];
+        for (int i = 0; i < kWidth; ++i) sums.recent[kTaps * kWidth + i] += gradients[row][i];
       }
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) sums[kTaps][i] += total[i];
       const Window<kLength + kRows - 1> window(strip.window);
 #pragma unroll
       for (int s = 0; s < kColumns; ++s) {
@@ -53,9 +52,6 @@ struct PatchSums {
   GPUCONV_DEVICE void add_column(int s, const Window<kLength + kRows - 1>& window, int shift,
                                  const Values (&gradients)[kLength], bool active) {
     if (!active) return window.template skip<Layout>();
-    // float32 results keep every bit, so the running sums take a strip at a time, where registers allow.
-    constexpr bool kApart = kSame<typename Layout::Element, float> && kLength >= 7 && kTaps * kWidth < 64;
-    Values parts[kRows] = {};
 #pragma unroll
     for (int cell = 0; cell < kLength + kRows - 1; ++cell) {
       const Values values = Layout::read(window.cells[cell] + shift);
@@ -64,10 +60,7 @@ struct PatchSums {
         const int row = cell - r;
         if (row < 0 || row >= kLength) continue;
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          (kApart ? parts[r] : sums[r * kColumns + s])[i] += values[i] * gradients[row][i];
-          if (kApart && row == kLength - 1) sums[r * kColumns + s][i] += parts[r][i];
-        }
+        for (int i = 0; i < kWidth; ++i) sums.recent[(r * kColumns + s) * kWidth + i] += values[i] * gradients[row][i];
       }
     }
   }
@@ -113,6 +106,7 @@ GPUCONV_DEVICE void add_tile(Sums& patch, const DepthwiseWgradParams& p, const T
 #pragma unroll 1
   for (int index = role.worker; index < p.items.count; index += p.workers.value) {
     const Item item = nth_item<Layout>(index, p.items, rows.spacing, p.strip);
+    patch.sums.expect(p.strip);  // By all lanes alike, so that they settle together.
     if (!holds(tile.output, item)) continue;
     const int column = first_column + item.column * columns.down - tile.source.columns.first;
     unsigned staged_columns = 0;
@@ -140,7 +134,7 @@ GPUCONV_DEVICE void write_patches(const Sums& patch, const DepthwiseWgradParams&
   float* table = reinterpret_cast<float*>(dynamic_shared());
 #pragma unroll
   for (int value = 0; value < kValues; ++value) {
-    store_shared(table + value * kPitch + threadIdx.x, patch.sums[value / kWidth][value % kWidth]);
+    store_shared(table + value * kPitch + threadIdx.x, patch.sums.total(value));
   }
   __syncthreads();  // Every thread's sums are in the table.
 #pragma unroll 1

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from gpuconv.plan.cost import ceil_div, round_up
 from gpuconv.plan.device import Device
-from gpuconv.plan.epilogue import TUNED_DTYPES
 from gpuconv.plan.families.depthwise.geometry import THREADS, Pass, Tile
 from gpuconv.plan.families.depthwise.splits import count_splits, finish, gradient
 from gpuconv.plan.families.depthwise.staging import BANK_BYTES, output_stage, source_stage
@@ -44,7 +43,7 @@ class Patch(NamedTuple):
         return 4 * (self.rows * self.columns + 1) * self.layout.width * (THREADS + 1)
 
 
-_PATCHES = (
+_HALF_PATCHES = (
     Patch(PLANES, 3, 3, True, 6),
     Patch(PLANES, 3, 5, False, 5),
     Patch(PLANES, 5, 5, True, 5),
@@ -55,6 +54,13 @@ _PATCHES = (
     Patch(PAIRS, 7, 7, False, 3),
     Patch(PIXELS, 3, 5, False, 5),
 )
+# A float32 sum takes two registers (long_sums.cuh), which leaves none for a second channel.
+_FLOAT_PATCHES = tuple(
+    Patch(layout, *shape)
+    for layout in (PLANES, PIXELS)
+    for shape in ((3, 3, True, 5), (3, 5, False, 4), (5, 5, True, 4), (7, 7, False, 2))
+)
+_PATCHES = {"float16": _HALF_PATCHES, "bfloat16": _HALF_PATCHES, "float32": _FLOAT_PATCHES}
 VARIANTS = {
     (patch, dtype): Variant(
         f"depthwise_wgrad_{patch.layout.name}_{patch.rows}x{patch.columns}_{dtype}", "depthwise", "depthwise/wgrad.cuh",
@@ -62,8 +68,8 @@ VARIANTS = {
         f"{str(patch.adjacent).lower()}>",
         "DepthwiseWgradParams", THREADS, patch.blocks,
     )
-    for patch in _PATCHES
-    for dtype in TUNED_DTYPES
+    for dtype, patches in _PATCHES.items()
+    for patch in patches
 }  # fmt: skip
 _STRIP = 14
 
@@ -88,7 +94,9 @@ def _strip(work: Pass, tile: Tile, workers: int) -> int:
             min(rows, tile.rows) + 4
         )
 
-    return min((_STRIP // 2, _STRIP, 2 * _STRIP, tile.rows), key=steps)
+    # float32 sums are settled between items, and must not run long before that.
+    longest = min(tile.rows, 2 * _STRIP) if work.source.itemsize == 4 else tile.rows
+    return min((_STRIP // 2, _STRIP, 2 * _STRIP, longest), key=steps)
 
 
 def _most_groups(work: Pass) -> int:
@@ -155,15 +163,15 @@ def _has_adjacent_columns(work: Pass) -> bool:
     if not work.channels_last:
         return work.columns.dilation == 1
     small = all(axis.dilation == 1 and axis.taps <= 5 and axis.down <= 2 for axis in (work.rows, work.columns))
-    return small and work.problem.groups >= PIXEL_CHANNELS
+    return small and work.output_channels == 1 and work.problem.groups >= PIXEL_CHANNELS
 
 
 def candidates(work: Pass, device: Device) -> Iterator[Candidate]:
-    layout = layout_for(work)
+    layout = PIXELS if work.channels_last and work.source.itemsize == 4 else layout_for(work)
     if not can_tile(work, device, layout.width, partial(_tile_bytes, work)):
         return
     adjacent = _has_adjacent_columns(work)
-    for patch in _PATCHES:
+    for patch in _PATCHES[work.problem.dtype]:
         if patch.layout == layout and (adjacent or not patch.adjacent):
             seconds = work.seconds(device, _instructions(work, patch) / layout.width)
             yield Candidate(VARIANTS[patch, work.problem.dtype], seconds, partial(_plan, work, device, patch))
