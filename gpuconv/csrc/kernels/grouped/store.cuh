@@ -4,7 +4,6 @@
 
 #include "common/epilogue.cuh"
 #include "grouped/filter.cuh"
-#include "ptx/store_at.cuh"
 
 namespace gpuconv {
 
@@ -107,7 +106,7 @@ GPUCONV_DEVICE void store_vectors(const TiledForwardParams& p, const float* stag
 #pragma unroll(kVector < 4 ? 8 : 4)
   for (int done = 0; done < kWarpSize; done += kVector) {
     for_row(done + first_row, [&](const Pack<float, kVector>& sums, int offset, bool active) {
-      store_at(output, offset, narrow_all<T>(sums), active);
+      store_global(step_bytes(output, offset, sizeof(T)), narrow_all<T>(sums), active);
     });
   }
 }
@@ -118,8 +117,8 @@ GPUCONV_DEVICE void store_rounded(T* corner, const float* staged, int lane_offse
 #pragma unroll
   for (int done = 0; done < kWarpSize; done += 8) {
     const int row = done + interleaved(threadIdx.x % kWarpSize / 4), pixel = __shfl_sync(kFullWarp, lane_offset, row);
-    store_at(corner + filter, pixel, load_shared<Chunk>(staged + row * kRoundedPitch + filter / 2),
-             pixel >= 0 && filter < filters);
+    store_global(step_bytes(corner + filter, pixel, sizeof(T)),
+                 load_shared<Chunk>(staged + row * kRoundedPitch + filter / 2), pixel >= 0 && filter < filters);
   }
 }
 
@@ -164,9 +163,9 @@ GPUCONV_DEVICE void store_pairs(const TiledForwardParams& p, const ForwardTask& 
 #pragma unroll
   for (int done = 0; done < 32; done += kWarpSize / kLanes) {
     const int filter = done + lane / kLanes;
-    store_at(output, filter * unsigned(p.output.c),
-             load_shared<Pack<T, kVector>>(staged + filter * kStagedPitch + pixel / 2),
-             offset >= 0 && filter < task.strip.count);
+    store_global(step_bytes(output, p.output.c, filter * sizeof(T)),
+                 load_shared<Pack<T, kVector>>(staged + filter * kStagedPitch + pixel / 2),
+                 offset >= 0 && filter < task.strip.count);
   }
   __syncwarp();  // The staged sums are read.
 }

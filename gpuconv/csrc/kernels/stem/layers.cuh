@@ -80,7 +80,8 @@ struct StemGradientLayer : GroupedLayer<Math> {
         const int w = __shfl_sync(kFullWarp, own.w, pixel) + row.column_phase;
         const bool exists = filter < task.strip.count && is_below(h, p.rows.outputs) && is_below(w, p.columns.outputs);
         const int offset = exists ? image + row.channel * int(output.c) + h * int(output.h) + w * int(output.w) : 0;
-        store_at(corner, offset, narrow<T>(load_shared<float>(staged + filter * kStagedPitch + pixel)), exists);
+        store_global(step_bytes(corner, offset, sizeof(T)),
+                     narrow<T>(load_shared<float>(staged + filter * kStagedPitch + pixel)), exists);
       }
     }
   }
