@@ -17,7 +17,7 @@ from gpuconv.models.tracer import has_hooks
 from gpuconv.ops import activations
 from gpuconv.ops.conv import is_nhwc
 from gpuconv.ops.operator import hashable
-from gpuconv.shapes.conv import conv_geometry, padded, spans
+from gpuconv.shapes.conv import conv_geometry, output_size
 
 
 class FrozenLayer(nn.Module):
@@ -59,7 +59,6 @@ class FusedConv2d(FrozenLayer):
         self.padding_mode, self.tail = padding_mode, Tail()
         self.channels_last = is_nhwc(weight)  # of the original filter, which has a say in the output's format
         self.geometry = conv_geometry(weight.shape[2:], *options)
-        self.span = spans(weight.shape[2:], self.geometry[2])
 
     def pack(self) -> None:
         """Store a dense filter in the order in which the implicit GEMM reads it."""
@@ -73,9 +72,7 @@ class FusedConv2d(FrozenLayer):
         """Whether adding the residual keeps the output's shape, dtype and format."""
         if not isinstance(residual, Tensor) or input.dim() != 4:
             return False
-        (n, _, *size), (stride, padding, _, _) = input.shape, self.geometry
-        height, width = padded(size, padding)
-        shape = n, weight.shape[0], (height - self.span[0]) // stride[0] + 1, (width - self.span[1]) // stride[1] + 1
+        shape = input.shape[0], weight.shape[0], *output_size(input.shape[2:], weight.shape[2:], self.geometry)
         same_format = self.tail.add.startswith("output") or is_nhwc(residual) == channels_last
         return residual.shape == shape and residual.dtype == (autocast_dtype(input) or input.dtype) and same_format
 

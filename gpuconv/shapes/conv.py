@@ -166,7 +166,7 @@ def _check_padding_mode(mode: str, size: Sequence[int], padding: Padding) -> Non
             )
 
 
-def _output_size(size: Sequence[int], kernel: Sequence[int], geometry: Geometry) -> Pair:
+def output_size(size: Sequence[int], kernel: Sequence[int], geometry: Geometry) -> Pair:
     stride, padding, dilation, _ = geometry
     (rows, columns), (height, width) = spans(kernel, dilation), padded(size, padding)
     if height < rows or width < columns:
@@ -180,7 +180,7 @@ def _output_size(size: Sequence[int], kernel: Sequence[int], geometry: Geometry)
 def _check_gradient(op: str, y: View, x_shape: Sequence[int], kernel: Sequence[int], geometry: Geometry) -> None:
     if x_shape[0] == 0 and len(y.shape) == 4 and y.shape[0] == 0:  # An empty batch may have any planes.
         return
-    expected = (x_shape[0], *_output_size(x_shape[2:], kernel, geometry))
+    expected = (x_shape[0], *output_size(x_shape[2:], kernel, geometry))
     if len(y.shape) != 4 or (y.shape[0], *y.shape[2:]) != expected:
         raise RuntimeError(f"{op}: the output gradient has shape {y.shape}; its batch and plane must be {expected}")
 
@@ -219,7 +219,7 @@ def fprop(
     _check_bias("conv2d", bias, k)
     _check_padding_mode(padding_mode, x.shape[2:], padding)
     require_activation(activation)
-    p, q = _output_size(x.shape[2:], w.shape[2:], geometry)
+    p, q = output_size(x.shape[2:], w.shape[2:], geometry)
     k = k if c != 0 else 0  # as in PyTorch
     if residual is not None and residual.shape != (n, k, p, q):
         raise RuntimeError(f"fused_conv2d: residual has shape {residual.shape}; it needs the output's, {(n, k, p, q)}")

@@ -9,34 +9,42 @@ from gpuconv.plan.epilogue import COMBINE, combine_seconds
 from gpuconv.plan.families.igemm.conv_gemm import ConvGemm, piece_bytes
 from gpuconv.plan.families.igemm.filters import PACK, filter_operand
 from gpuconv.plan.families.igemm.patches import Tiling
-from gpuconv.plan.families.igemm.tiles import L2_BYTES_PER_CYCLE, ROW_BYTES, STAGES, Stages, Tile, overlapped
+from gpuconv.plan.families.igemm.tiles import (
+    L2_BYTES_PER_CYCLE,
+    ROW_BYTES,
+    SOURCES,
+    STAGES,
+    Row,
+    Stages,
+    Tile,
+    overlapped,
+    variant_table,
+)
 from gpuconv.plan.precision import MATHS
 from gpuconv.plan.types import Candidate, Family, Plan, Tier, Variant
 from gpuconv.shapes.conv import ConvProblem
 
-_SOURCES = ("copied", "gathered", "planes")
 _FAST = ("float16", "bfloat16", "tf32")
-# tile, precisions, sources
-_ROWS = (
-    (Tile(2, 2, 4, 4, 2), _FAST, _SOURCES),
+_ROWS: tuple[Row, ...] = (
+    (Tile(2, 2, 4, 4, 2), _FAST, SOURCES),
     (Tile(4, 1, 4, 4, 2), ("float16", "bfloat16"), ("copied", "gathered")),
-    (Tile(2, 2, 4, 2, 3), _FAST, _SOURCES),
-    (Tile(4, 1, 2, 2, 4), _FAST, _SOURCES),
-    (Tile(2, 2, 2, 2, 4), _FAST, _SOURCES),
+    (Tile(2, 2, 4, 2, 3), _FAST, SOURCES),
+    (Tile(4, 1, 2, 2, 4), _FAST, SOURCES),
+    (Tile(2, 2, 2, 2, 4), _FAST, SOURCES),
     # Split operands need more registers.
-    (Tile(2, 2, 4, 2, 2), ("float32",), _SOURCES),
-    (Tile(4, 1, 2, 2, 3), ("float32",), _SOURCES),
-    (Tile(2, 2, 2, 2, 3), ("float32",), _SOURCES),
+    (Tile(2, 2, 4, 2, 2), ("float32",), SOURCES),
+    (Tile(4, 1, 2, 2, 3), ("float32",), SOURCES),
+    (Tile(2, 2, 2, 2, 3), ("float32",), SOURCES),
 )
-VARIANTS: dict[tuple[str, str], dict[Tile, Variant]] = {(p, source): {} for p in MATHS for source in _SOURCES}
-for _tile, _precisions, _sources in _ROWS:
-    for _precision in _precisions:
-        for _source in _sources:
-            VARIANTS[_precision, _source][_tile] = Variant(
-                f"igemm_conv_{_tile.m}x{_tile.n}_{_source}_{_precision}", "igemm", "igemm/conv.cuh",
-                f"igemm_conv<{MATHS[_precision]}, {_tile.cpp}, Source::{_source}>", "IgemmConvParams",
-                _tile.threads, _tile.min_blocks,
-            )  # fmt: skip
+
+
+def _variant(tile: Tile, precision: str, source: str) -> Variant:
+    name = f"igemm_conv_{tile.m}x{tile.n}_{source}_{precision}"
+    function = f"igemm_conv<{MATHS[precision]}, {tile.cpp}, Source::{source}>"
+    return Variant(name, "igemm", "igemm/conv.cuh", function, "IgemmConvParams", tile.threads, tile.min_blocks)
+
+
+VARIANTS = variant_table(_ROWS, _variant)
 
 
 def _stages(gemm: ConvGemm, tile: Tile, tiling: Tiling, channel_blocks: int) -> Stages:

@@ -1,8 +1,11 @@
 """Tile shapes, and what a step of the main loop costs."""
 
+from collections.abc import Callable, Iterable
+from itertools import product
 from typing import NamedTuple
 
 from gpuconv.plan.device import REGISTERS_PER_SM, Device
+from gpuconv.plan.types import Variant
 
 ROW_BYTES = 128
 SLICE_BYTES = 32  # the depth of one tensor-core product
@@ -66,3 +69,19 @@ class Tile(NamedTuple):
         else:
             cycles = max(products * device.mma_cycles, registers * (1.2 if precision == "tf32" else 1))
         return warps_m * warps_n * cycles
+
+
+# A tile, and the precisions and sources that it is built for.
+Row = tuple[Tile, tuple[str, ...], tuple[str, ...]]
+SOURCES = ("copied", "gathered", "planes")
+
+
+def variant_table(
+    rows: Iterable[Row], variant: Callable[[Tile, str, str], Variant]
+) -> dict[tuple[str, str], dict[Tile, Variant]]:
+    """By precision and source, then by tile."""
+    table: dict[tuple[str, str], dict[Tile, Variant]] = {}
+    for tile, precisions, sources in rows:
+        for key in product(precisions, sources):
+            table.setdefault(key, {})[tile] = variant(tile, *key)
+    return table

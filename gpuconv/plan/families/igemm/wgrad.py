@@ -5,20 +5,18 @@ from functools import partial
 
 from gpuconv.plan.cost import MEMORY_LATENCY, round_up
 from gpuconv.plan.device import Device
-from gpuconv.plan.families.igemm.tiles import SLICE_BYTES, STAGES, Tile, overlapped
+from gpuconv.plan.families.igemm.tiles import SLICE_BYTES, SOURCES, STAGES, Row, Tile, overlapped, variant_table
 from gpuconv.plan.families.igemm.wgrad_gemm import Block, WgradGemm
 from gpuconv.plan.precision import MATHS
 from gpuconv.plan.types import Candidate, Family, Tier, Variant
 from gpuconv.shapes.conv import ConvProblem
 
-_SOURCES = ("copied", "gathered", "planes")
 _HALO = Tile(4, 2, 9, 2, 1)  # a warp's nine fragments are nine taps
-# tile, precisions, sources
-_ROWS = (
+_ROWS: tuple[Row, ...] = (
     (_HALO, ("float16", "bfloat16"), ("copied", "gathered")),
-    (Tile(2, 2, 4, 4, 2), ("float16", "bfloat16", "tf32"), _SOURCES),
-    (Tile(2, 2, 4, 2, 2), ("float32",), _SOURCES),
-    (Tile(2, 2, 2, 2, 4), tuple(MATHS), _SOURCES),
+    (Tile(2, 2, 4, 4, 2), ("float16", "bfloat16", "tf32"), SOURCES),
+    (Tile(2, 2, 4, 2, 2), ("float32",), SOURCES),
+    (Tile(2, 2, 2, 2, 4), tuple(MATHS), SOURCES),
 )
 
 
@@ -27,15 +25,13 @@ def _block(tile: Tile) -> Block:
     return Block(tile.m // taps, tile.n, taps)
 
 
-VARIANTS: dict[tuple[str, str], dict[Tile, Variant]] = {(p, source): {} for p in MATHS for source in _SOURCES}
-for _tile, _precisions, _sources in _ROWS:
-    for _precision in _precisions:
-        for _source in _sources:
-            VARIANTS[_precision, _source][_tile] = Variant(
-                f"igemm_wgrad_{'x'.join(map(str, _block(_tile)))}_{_source}_{_precision}", "igemm", "igemm/wgrad.cuh",
-                f"igemm_wgrad<{MATHS[_precision]}, {_tile.cpp}, Source::{_source}, {str(_tile == _HALO).lower()}>",
-                "IgemmWgradParams", _tile.threads, _tile.min_blocks,
-            )  # fmt: skip
+def _variant(tile: Tile, precision: str, source: str) -> Variant:
+    name = f"igemm_wgrad_{'x'.join(map(str, _block(tile)))}_{source}_{precision}"
+    function = f"igemm_wgrad<{MATHS[precision]}, {tile.cpp}, Source::{source}, {str(tile == _HALO).lower()}>"
+    return Variant(name, "igemm", "igemm/wgrad.cuh", function, "IgemmWgradParams", tile.threads, tile.min_blocks)
+
+
+VARIANTS = variant_table(_ROWS, _variant)
 
 
 def _candidates(problem: ConvProblem, device: Device) -> Iterator[Candidate]:
