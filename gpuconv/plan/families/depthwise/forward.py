@@ -129,7 +129,7 @@ def _sliders_across(work: Pass, tile: Tile, columns: int) -> int:
     axis = work.columns
     # Pairs of columns start one early where a tile does not start at the parity that the kernel is built for.
     early = axis.up > 1 and ((axis.origin + axis.taps // 2) % 2 or (tile.columns < axis.outputs and tile.columns % 2))
-    return padded_across(work, tile, ceil_div(tile.columns + early, columns))
+    return padded_across(work, tile, ceil_div(tile.columns + early, columns), columns)
 
 
 def _sliding_plan(work: Pass, device: Device, variant: Variant, width: int) -> Plan:

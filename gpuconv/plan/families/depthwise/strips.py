@@ -1,5 +1,6 @@
 """What the plans of the FMA kernels share; the counterpart of depthwise/strip.cuh."""
 
+from math import gcd
 from typing import NamedTuple
 
 from gpuconv.plan.cost import round_up
@@ -32,14 +33,18 @@ def zero_bytes(work: Pass, source: Stage) -> int:
     return BANK_BYTES + round_up(work.columns.span * source.column, BANK_BYTES)
 
 
-def padded_across(work: Pass, tile: Tile, lanes: int) -> int:
-    """The lanes to give a row that needs `lanes`, a word apart.
+def padded_across(work: Pass, tile: Tile, lanes: int, columns: int = 1) -> int:
+    """The lanes to give a row that needs `lanes`, of `columns` outputs each.
 
-    A memory-bound filter can spare a few idle ones, with which NCHW rows end where the next image's banks begin.
+    With a few idle ones, NCHW rows end where the next image's banks begin. Filters that do little arithmetic for each
+    load can spare them.
     """
-    whole_chunks = round_up(lanes, WIDEST_ACCESS // 4)
-    spare = not work.channels_last and work.columns.taps <= 1 + work.source.itemsize and tile.images > 1
-    return whole_chunks if spare and 7 * whole_chunks <= 8 * lanes else lanes
+    axis, size = work.columns, work.source.itemsize
+    apart = size * columns * axis.down // axis.up  # bytes
+    if work.channels_last or tile.images == 1 or apart * axis.up < 4 or axis.taps > (1 + size) * axis.down:
+        return lanes
+    padded = round_up(lanes, WIDEST_ACCESS // gcd(max(apart, 4), WIDEST_ACCESS))
+    return padded if 7 * padded <= 8 * lanes else lanes
 
 
 def items(work: Pass, tile: Tile, strip: int, lanes: int) -> dict[str, int]:

@@ -99,27 +99,26 @@ def _strip(work: Pass, tile: Tile, workers: int) -> int:
     return min((_STRIP // 2, _STRIP, 2 * _STRIP, longest), key=steps)
 
 
-def _most_groups(work: Pass) -> int:
+def _most_groups(work: Pass, patches: int) -> int:
     """NCHW lanes that share a warp but not a channel would meet in the banks; tiny planes have to accept that."""
     plane = work.rows.outputs * work.columns.outputs * work.output.itemsize
-    lanes = THREADS if work.channels_last or plane < 96 else THREADS // 32
+    lanes = THREADS if work.channels_last or plane < 96 else THREADS // (32 * min(patches, 2))
     return max(lanes // work.output_channels, 1)
 
 
 def _plan(work: Pass, device: Device, patch: Patch) -> Plan:
     problem, width = work.problem, patch.layout.width
     band = _STRIP // 2 if work.rows.down > 1 and work.channels_last else _STRIP
-    most_groups = _most_groups(work)
+    patch_rows, patch_columns = patch.grid(work)
+    patches = patch_rows * patch_columns
+    most_groups = _most_groups(work, patches)
     tile = choose_tile(work, device, Strip(width, band, 1), patch.blocks, partial(_tile_bytes, work), most_groups)
     lanes = tile.groups * work.output_channels // width
     assert not (patch.adjacent and work.channels_last) or tile.groups == PIXEL_CHANNELS
-    patch_rows, patch_columns = patch.grid(work)
-    patches = patch_rows * patch_columns
     slices = ceil_div(patches, THREADS // lanes)
     block_patches = ceil_div(patches, slices)
     workers = THREADS // (lanes * block_patches)
-    word_apart = work.source.itemsize * work.columns.down == 4
-    across = padded_across(work, tile, tile.columns) if word_apart else tile.columns
+    across = padded_across(work, tile, tile.columns)
     strip = _strip(work, tile._replace(columns=across), workers)
     source_offset, output_offset, end = _offsets(work, tile)
     shared_bytes = max(end, patch.table_bytes)
