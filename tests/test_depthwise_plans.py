@@ -65,6 +65,14 @@ def test_every_candidate_fits_its_card(problem, card):
         assert all(0 < size <= most for size, most in zip(launch.grid, MAX_GRID, strict=True))
 
 
+def test_a_problem_of_more_blocks_than_a_grid_has_is_left_to_other_kernels():
+    x, w = dense((70000, 1, 50000, 7), "float16"), dense((1, 1, 5, 1), "float16")
+    sparse = shapes.fprop(x, w, None, None, (1023, 1), (65535, 65535, 1500, 1500), (1, 1), 1)
+    for problem in (sparse, problem_of("wgrad", (70000, 32, 7, 1), 3001)):
+        with pytest.raises(planner.NoKernelError):
+            planner.choices(problem, H100, FAMILIES)
+
+
 @pytest.mark.parametrize(("pass_", "size"), [("fprop", 3), ("dgrad", 13), ("wgrad", 3)])
 @pytest.mark.parametrize("nhwc", [False, True])
 def test_blocks_stay_in_bounds_beyond_two_billion_elements(pass_, nhwc, size):
@@ -77,7 +85,9 @@ def test_blocks_stay_in_bounds_beyond_two_billion_elements(pass_, nhwc, size):
 
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize("nhwc", [False, True])
-@pytest.mark.parametrize(("side", "size", "stride"), [(56, 3, 1), (14, 3, 1), (7, 3, 1), (56, 5, 2), (28, 7, 1)])
+@pytest.mark.parametrize(
+    ("side", "size", "stride"), [(56, 3, 1), (14, 3, 1), (7, 3, 1), (56, 5, 2), (14, 5, 2), (28, 7, 1)]
+)
 def test_real_layers_read_whole_sectors_without_bank_conflicts(pass_, nhwc, side, size, stride):
     problem = problem_of(pass_, (128, 192, side, side), size, stride, nhwc=nhwc)
     counters = sample(problem, planner.plan(problem, H100), H100, 1)[0]

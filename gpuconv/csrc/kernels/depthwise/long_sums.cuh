@@ -5,7 +5,7 @@
 // rounds away stays in `recent` (Kahan), so the error does not grow with the number of terms.
 #pragma once
 
-#include "common/numbers.cuh"
+#include "common/tensor_math.cuh"
 
 namespace gpuconv::depthwise {
 
@@ -24,7 +24,7 @@ struct LongSums {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const float sum = settled[i] + recent[i], lost = recent[i] - (sum - settled[i]);
-      recent[i] = fabsf(sum) <= 0x1.fffffep127f ? lost : 0;  // An infinity must not turn into NaN.
+      recent[i] = fabsf(sum) <= kLargestFloat ? lost : 0;  // An infinity must not turn into NaN.
       settled[i] = sum;
     }
   }

@@ -40,7 +40,7 @@ GPUCONV_DEVICE float read_cell(const DepthwisePlanes& planes, int plane, int row
   return widen(read_shared<T>(plane + row_offset(planes, row) + column * int(sizeof(T))));
 }
 
-GPUCONV_DEVICE bool warp_has_nonfinite(float sum) { return __any_sync(kFullWarp, !(fabsf(sum) <= 0x1.fffffep127f)); }
+GPUCONV_DEVICE bool warp_has_nonfinite(float sum) { return __any_sync(kFullWarp, !(fabsf(sum) <= kLargestFloat)); }
 
 // What to move: a box whose columns start with those of the planes, in an image of this size.
 struct PlaneBox {

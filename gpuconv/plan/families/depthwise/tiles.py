@@ -74,8 +74,9 @@ def _smallest(width: int) -> Tile:
 
 def can_tile(work: Pass, device: Device, width: int, shared_bytes: Bytes) -> bool:
     """Whether some tile fits, and is sure to be large enough for the tiles to be counted in 32 bits."""
-    least = shared_bytes(_smallest(width))
-    return least <= (device.shared_per_block if work.phases * work.output.numel < 2**31 else _ROOMY // 16)
+    if work.phases * work.output.numel < 2**31:
+        return shared_bytes(_smallest(width)) <= device.shared_per_block
+    return shared_bytes(Tile(1, width, min(work.rows.outputs, 8), min(work.columns.outputs, 8))) <= _ROOMY // 4
 
 
 def choose_tile(work: Pass, device: Device, strip: Strip, resident: int, shared_bytes: Bytes, most_groups: int) -> Tile:

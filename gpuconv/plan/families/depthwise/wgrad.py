@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from gpuconv.plan.cost import ceil_div, round_up
-from gpuconv.plan.device import Device
+from gpuconv.plan.device import MAX_GRID, Device
 from gpuconv.plan.families.depthwise.geometry import THREADS, Pass, Tile
 from gpuconv.plan.families.depthwise.splits import count_splits, finish, gradient
 from gpuconv.plan.families.depthwise.staging import BANK_BYTES, output_stage, source_stage
@@ -47,7 +47,7 @@ _HALF_PATCHES = (
     Patch(PLANES, 3, 3, True, 6),
     Patch(PLANES, 3, 5, False, 5),
     Patch(PLANES, 5, 5, True, 5),
-    Patch(PLANES, 7, 7, False, 4),
+    Patch(PLANES, 7, 7, True, 4),
     Patch(PAIRS, 3, 3, True, 5),
     Patch(PAIRS, 3, 5, False, 4),
     Patch(PAIRS, 5, 5, True, 4),
@@ -55,10 +55,15 @@ _HALF_PATCHES = (
     Patch(PIXELS, 3, 5, False, 5),
 )
 # A float32 sum takes two registers (long_sums.cuh), which leaves none for a second channel.
-_FLOAT_PATCHES = tuple(
-    Patch(layout, *shape)
-    for layout in (PLANES, PIXELS)
-    for shape in ((3, 3, True, 5), (3, 5, False, 4), (5, 5, True, 4), (7, 7, False, 2))
+_FLOAT_PATCHES = (
+    Patch(PLANES, 3, 3, True, 5),
+    Patch(PLANES, 3, 5, False, 4),
+    Patch(PLANES, 5, 5, True, 4),
+    Patch(PLANES, 7, 7, True, 2),
+    Patch(PIXELS, 3, 3, True, 5),
+    Patch(PIXELS, 3, 5, False, 4),
+    Patch(PIXELS, 5, 5, True, 4),
+    Patch(PIXELS, 7, 7, False, 2),
 )
 _PATCHES = {"float16": _HALF_PATCHES, "bfloat16": _HALF_PATCHES, "float32": _FLOAT_PATCHES}
 VARIANTS = {
@@ -171,6 +176,6 @@ def candidates(work: Pass, device: Device) -> Iterator[Candidate]:
         return
     adjacent = _has_adjacent_columns(work)
     for patch in _PATCHES[work.problem.dtype]:
-        if patch.layout == layout and (adjacent or not patch.adjacent):
+        if patch.layout == layout and (adjacent or not patch.adjacent) and prod(patch.grid(work)) <= MAX_GRID[1]:
             seconds = work.seconds(device, _instructions(work, patch) / layout.width)
             yield Candidate(VARIANTS[patch, work.problem.dtype], seconds, partial(_plan, work, device, patch))
