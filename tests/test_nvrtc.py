@@ -46,6 +46,16 @@ def test_an_edited_header_is_compiled_again(tmp_path, monkeypatch):
     assert compiled(source, "compute_80", [tmp_path]).stat().st_mtime_ns == written
 
 
+def test_a_header_in_the_current_directory_shadows_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUCONV_CACHE_DIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "source").mkdir()
+    (tmp_path / "source" / "value.h").write_text("constexpr int kValue = 12345;\n")
+    (tmp_path / "value.h").write_text("constexpr int kValue = 54321;\n")
+    source = '#include "value.h"\nextern "C" __global__ void store(int* x) { *x = kValue; }'
+    assert "12345" in compiled(source, "compute_80", [tmp_path / "source"]).read_text()
+
+
 def test_an_error_carries_the_compilers_message():
     with pytest.raises(CompileError, match=r'kernel.cu\(2\): error: identifier "missing" is undefined'):
         compiled("__global__ void broken() {\n  missing();\n}", "sm_80")

@@ -24,7 +24,8 @@ def cuda_headers() -> list[Path]:
 
 
 def _compile(source: str, options: Sequence[str], to_ptx: bool) -> bytes:
-    program = nvrtc.createProgram(source, "kernel.cu", (), ())
+    # NVRTC looks for headers beside the program first. Under a bare name, that would be the current directory.
+    program = nvrtc.createProgram(source, str(KERNELS / "kernel.cu"), (), ())
     try:
         nvrtc.compileProgram(program, options)
         # CuPy takes the last byte for a string's terminator and drops it, which would leave the ELF file incomplete.
