@@ -1,5 +1,5 @@
 // A convolution that stages its input in shared memory: a prototype to start from. NCHW, any stride, padding and
-// dilation, one group.
+// dilation, one group. It sums in float, which is too coarse for float64.
 //
 //   python -m gpuconv prototype examples/tiled_conv.cu --shape 'conv2d n=2 c=8 h=32 k=8 kh=3 ph=1 bias=1' \
 //       --grid 'ceil_div(q, 16), ceil_div(p, 16), n * ceil_div(k, 4)' --block '16, 16' \

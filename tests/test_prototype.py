@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -97,6 +99,31 @@ def test_an_output_that_is_never_written_fails(run):
     assert re.search("unwritten output|is nan", output)
 
 
+def test_a_stray_store_fails_the_kernel_and_not_the_command(any_device, tmp_path):
+    """In a process of its own, since a fault ends the CUDA context."""
+    path = tmp_path / "mine.cu"
+    path.write_text(GLOBAL_MAX.replace("output[blockIdx.x]", "output[blockIdx.x + (1LL << 40)]"))
+    command = [sys.executable, "-m", "gpuconv", "prototype", str(path), *GLOBAL_MAX_OPTIONS]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, "FAILED" in result.stdout) == (1, True), result.stderr
+
+
+def test_the_check_leaves_cudnn_free_to_tune_the_timed_call(tmp_path):
+    """PyTorch's cache of cuDNN plans tells `deterministic` apart, but not `benchmark`."""
+    flags = []
+
+    class Watched(Prototype):
+        def bind(self, case, operands):
+            flags.append(torch.backends.cudnn.deterministic)
+            return super().bind(case, operands)
+
+    path = tmp_path / "mine.cu"
+    path.write_text(GLOBAL_MAX)
+    case = Case(parse_shape("adaptive_max_pool2d c=3 h=9 kh=1"), precision="float32")
+    assert cli.check(Watched(path, "n * c", "THREADS", defines={"THREADS": "64"}), case, torch.device("cpu"))
+    assert (set(flags), torch.backends.cudnn.deterministic) == ({True}, False)
+
+
 @on_the_emulator
 def test_a_missing_barrier_is_found_at_the_authors_line(run):
     source = EXAMPLE.read_text().replace("__syncthreads();  // Everyone", "// Everyone")
@@ -133,6 +160,7 @@ def test_an_edit_to_the_authors_header_takes_effect(run, tmp_path):
         ("", "", ["--pass", "wgrad"], "adaptive_max_pool2d has no wgrad"),
         ("", "", ["--grid", "planes"], "--grid is 'planes': name 'planes' is not defined; it may use ceil_div"),
         ("", "", ["--grid", "n / 2"], "divide with //"),
+        ("", "", ["--grid", "n.x"], "--grid is 'n.x': 'int' object has no attribute"),
         ("", "", ["--grid", "1, 65536"], "--grid gives (1, 65536, 1)"),
         ("", "", ["--block", "64, 32"], "a block has from 1 to 1024 threads"),
         ("", "", ["--shared", "2**20"], "--shared gives 1048576 bytes"),

@@ -84,7 +84,7 @@ def evaluate(option: str, expression: str, names: Mapping[str, int], most: int =
     scope: dict[str, Any] = {"ceil_div": ceil_div, "min": min, "max": max, **names}
     try:
         result = eval(expression.strip(), {"__builtins__": {}}, scope)
-    except (SyntaxError, NameError, TypeError, ArithmeticError) as error:
+    except Exception as error:
         raise ValueError(f"{option} is {expression!r}: {error}; it may use {', '.join(scope)}") from None
     numbers = result if isinstance(result, tuple) else (result,)
     if not 1 <= len(numbers) <= most or any(type(number) is not int or number < 0 for number in numbers):

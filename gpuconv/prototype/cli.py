@@ -12,6 +12,7 @@ from gpuconv.bench.measure import copies
 from gpuconv.check import cudnn, cupy_calls
 from gpuconv.check.operands import make_operands
 from gpuconv.check.settings import cudnn_flags
+from gpuconv.check.trial import has_function
 from gpuconv.check.verify import verify
 from gpuconv.layers.case import LAYOUTS, PRECISIONS, Case, cases_of
 from gpuconv.layers.reader import parse_shape
@@ -44,7 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check(prototype: Prototype, case: Case, device: torch.device) -> bool:
     try:
-        verdict = verify(case, prototype.bind, device)
+        # PyTorch caches a cuDNN plan per shape and per this flag. Without it, the timing would reuse this untuned one.
+        with cudnn_flags(deterministic=True):
+            verdict = verify(case, prototype.bind, device)
     except EmulatorError as error:
         print(f"  FAILED: {error}")
         return False
@@ -67,7 +70,8 @@ def timings(prototype: Prototype, case: Case, clock: Clock) -> Iterator[str]:
         calls: dict[str, list[Run]] = {"yours": [prototype.bind(case, operands) for operands in sets]}
         for peer in filter(None, (cudnn.peer(case, operands) for operands in sets)):
             calls.setdefault(peer.name, []).append(peer.call)
-        calls["gpuconv"] = [cupy_calls.on_arrays(case, operands) for operands in sets]
+        if has_function(case, "cupy"):
+            calls["gpuconv"] = [cupy_calls.on_arrays(case, operands) for operands in sets]
         times = device_times({name: _in_turn(each) for name, each in calls.items()}, clock, len(sets))
     baseline = list(times)[1]  # the peer, unless there is none
     for name, time in times.items():
@@ -83,6 +87,14 @@ def _case(shape: str, options: argparse.Namespace) -> Case:
     return cases[0]
 
 
+def _try_out(prototype: Prototype, case: Case, on_gpu: bool) -> bool:
+    passed = check(prototype, case, torch.device("cuda" if on_gpu else "cpu"))
+    if passed and on_gpu:
+        with CudaClock() as clock:
+            print(*timings(prototype, case, clock), sep="\n")
+    return passed
+
+
 def main(options: argparse.Namespace) -> int:
     prototype = Prototype(
         options.file, options.grid, options.block, options.shared, options.kernel, dict(options.defines)
@@ -93,9 +105,9 @@ def main(options: argparse.Namespace) -> int:
         print("No GPU: compiling with NVRTC, then checking on the emulator. cuDNN is not compared; nothing is timed.")
     for case in cases:
         print(f"{case.layer}, {case.pass_}, {case.precision}, {case.layout}", flush=True)
-        if not check(prototype, case, torch.device("cuda" if on_gpu else "cpu")):
-            failed = True
-        elif on_gpu:
-            with CudaClock() as clock:
-                print(*timings(prototype, case, clock), sep="\n")
+        try:
+            failed |= not _try_out(prototype, case, on_gpu)
+        except torch.AcceleratorError as error:  # After a fault, this process can launch nothing more.
+            print(f"  FAILED: {str(error).splitlines()[0]}; with CUDA_VISIBLE_DEVICES='' the emulator names the line")
+            return 1
     return int(failed)
