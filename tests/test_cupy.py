@@ -90,6 +90,54 @@ def test_values_and_gradients_are_pytorchs_for_any_view(device, xp, name, shapes
         assert_equals(result, expected)
 
 
+TUNED = {
+    "depthwise": ("conv2d", [(2, 16, 9, 9), (16, 1, 3, 3)], {"padding": 1, "groups": 16}),
+    "large depthwise": ("conv2d", [(2, 8, 16, 16), (8, 1, 13, 13)], {"padding": 6, "groups": 8}),
+    "stem": ("conv2d", [(2, 3, 16, 16), (16, 3, 3, 3)], {"padding": 1, "stride": 2}),
+    "grouped": ("conv2d", [(2, 32, 8, 8), (32, 8, 3, 3)], {"padding": 1, "groups": 4}),
+    "dense": ("conv2d", [(2, 64, 4, 4), (64, 64, 1, 1)], {}),
+    "max": ("max_pool2d", [(2, 16, 12, 12)], {"kernel_size": 3, "stride": 2}),
+    "average": ("avg_pool2d", [(2, 16, 8, 8)], {"kernel_size": 2}),
+    "global": ("adaptive_avg_pool2d", [(2, 16, 8, 8)], {"output_size": 1}),
+}
+
+
+@pytest.mark.parametrize("batch", ["whole", "broadcast"])
+@pytest.mark.parametrize("view", ["nchw", "nhwc"])
+@pytest.mark.parametrize(("name", "shapes", "options"), TUNED.values(), ids=TUNED)
+def test_the_tuned_kernels_take_negative_and_zero_strides(device, xp, name, shapes, options, view, batch):
+    def backwards(tensor, repeat=False):
+        """Every stride is negative, or the first is zero and the channels' positive."""
+        if repeat:
+            return xp.broadcast_to(array(xp, tensor[:1].flip(3), "float16", view), tensor.shape)[..., ::-1]
+        return array(xp, tensor.flip(0, 1, 2, 3), "float16", view)[::-1, ::-1, ::-1, ::-1]
+
+    def images(shape):
+        return integers(1, *shape[1:]).expand(shape).clone() if batch == "broadcast" else integers(*shape)
+
+    tensors = [tensor.requires_grad_() for tensor in (images(shapes[0]), *(integers(*shape) for shape in shapes[1:]))]
+    want = getattr(F, name)(*tensors, **options)
+    gradient = images(want.shape)
+    operands = [backwards(tensors[0], batch == "broadcast"), *map(backwards, tensors[1:])]
+    with gpuconv.trace() as launches:
+        got = getattr(ours, name)(*operands, **options)
+        gradients = getattr(ours, f"{name}_backward")(backwards(gradient, batch == "broadcast"), *operands, **options)
+    results = [got, *(gradients[:2] if name == "conv2d" else [gradients])]
+    for result, expected in zip(results, [want, *torch.autograd.grad(want, tensors, gradient)], strict=True):
+        assert_equals(result, expected)
+    assert "general" not in [launch.family for launch in launches]
+
+
+@pytest.mark.parametrize("view", ["nchw", "nhwc"])
+def test_a_slice_as_the_residual_keeps_the_tuned_kernel(device, xp, view):
+    x, w, wide = integers(2, 16, 8, 8), integers(16, 16, 3, 3), integers(2, 32, 8, 8)
+    operands = [array(xp, tensor, "float16", view) for tensor in (x, w, wide)]
+    with gpuconv.trace() as launches:
+        got = ours.fused_conv2d(*operands[:2], padding=1, residual=operands[2][:, :16])
+    assert_equals(got, F.conv2d(x, w, padding=1) + wide[:, :16])
+    assert "general" not in [launch.family for launch in launches]
+
+
 @pytest.mark.parametrize("name", [name for name in ours.__all__ if name.endswith("2d")])
 def test_the_arguments_are_those_of_the_pytorch_functions(name):
     def arguments(function):
@@ -118,6 +166,27 @@ def test_padding_modes_fold_their_borders_into_the_gradient(device, xp, mode):
     for result, want in zip(got[:2], torch.autograd.grad(y, (x, w), gradient), strict=True):
         assert_equals(result, want)
     assert got.bias is None
+
+
+def test_a_wide_border_is_summed_in_float32(device, xp):
+    x, gradient = (array(xp, torch.ones(1, 1, side, side), ml_dtypes.bfloat16) for side in (2, 62))
+    got = ours.conv2d_backward(gradient, x, x[..., :1, :1], padding=30, padding_mode="replicate", wanted=["input"])
+    assert_equals(got.input, torch.full((1, 1, 2, 2), 31.0**2))
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("conv2d", [(2, 0, 5, 5), (4, 0, 3, 3), (4,)]),
+        ("conv2d", [(0, 2, 5, 5), (4, 2, 3, 3), (4,)]),
+        ("conv_transpose2d", [(0, 2, 0, 5), (2, 4, 3, 3), (4,)]),
+    ],
+)
+def test_an_empty_output_gives_gradients_of_zero(xp, name, shapes):
+    operands = [xp.ones(shape, "float32") for shape in shapes]
+    gradients = getattr(ours, f"{name}_backward")(getattr(ours, name)(*operands), *operands)
+    for got, shape in zip(gradients, shapes, strict=True):
+        assert_equals(got, torch.zeros(shape))
 
 
 def test_only_the_wanted_gradients_are_computed(xp):
@@ -187,6 +256,8 @@ def test_cupy_hands_the_kernel_exactly_the_packed_struct():
         (lambda x: ours.fused_conv2d(x, x, activation="tanh"), ValueError, "activation is 'tanh'"),
         (lambda x: ours.conv2d_backward(x, x, x), RuntimeError, r"grad_output .* needs .* \(1, 1, 1, 1\)"),
         (lambda x: ours.conv2d_backward(x, x, x, wanted="input"), ValueError, "wanted is 'input'"),
+        (lambda x: ours.conv2d_backward(x, x, x, wanted=None), ValueError, "wanted is None"),
+        (lambda x: ours.avg_pool2d_backward(None, x, 2), TypeError, "grad_output must be a CuPy array, not NoneType"),
         (lambda x: ours.max_pool2d_backward(x, x, 2), RuntimeError, r"grad_output .* needs .* \(1, 2, 2, 2\)"),
     ],
 )
@@ -201,9 +272,20 @@ def test_a_numpy_array_is_refused_outside_the_emulator():
         ours.avg_pool2d(np.ones((1, 4, 4)), 2)
 
 
-def test_arrays_on_different_devices_are_refused():
-    with pytest.raises(ValueError, match="one device, but found GPU 0 and GPU 1"):
-        ours.conv2d(on_gpu_memory((1, 1, 3, 3)), on_gpu_memory((1, 1, 3, 3), card=1))
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("weight", lambda x, other: ours.conv2d(x, other)),
+        ("weight", lambda x, other: ours.conv2d(x, other[..., ::-1])),
+        ("bias", lambda x, other: ours.conv2d(x, x, other[0, 0, :2, 0])),
+        ("residual", lambda x, other: ours.fused_conv2d(x, x, residual=other.swapaxes(2, 3))),
+        ("grad_output", lambda x, other: ours.conv2d_backward(other, x, x, wanted=["bias"])),
+        ("grad_output", lambda x, other: ours.avg_pool2d_backward(other.swapaxes(2, 3), x, 1)),
+    ],
+)
+def test_an_array_on_another_device_is_refused_before_a_copy_could_move_it(name, call):
+    with pytest.raises(ValueError, match=f"one device, but found input on GPU 0, .*{name} on GPU 1"):
+        call(on_gpu_memory((1, 1, 3, 3)), on_gpu_memory((1, 1, 3, 3), card=1))
 
 
 @needs_no_gpu

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuconv.backends.cupy.arrays import Array, operand, run, view_of
-from gpuconv.cupy.formats import any_channels_last, in_format, output_gradient
+from gpuconv.backends.cupy.arrays import Array, run, view_of
+from gpuconv.cupy.formats import any_channels_last, in_format, operands, output_gradient, readable
 from gpuconv.shapes import conv as shapes
 from gpuconv.shapes.arguments import IntOrPair
 
@@ -22,13 +22,11 @@ class Gradients(NamedTuple):
 _NUMPY_PADDING = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def _operands(op: str, input: Any, weight: Any, bias: Any) -> tuple[Array, Array, Array | None]:
-    input, weight = operand(op, "input", input), operand(op, "weight", weight)
-    shapes.require_ranks(op, input.shape, weight.shape)
-    if bias is not None:
-        bias = operand(op, "bias", bias)
-        bias = bias if bias.flags.c_contiguous else bias.copy()
-    return input[None] if input.ndim == 3 else input, weight, bias
+def _operands(op: str, input: Any, weight: Any, bias: Any, **others: Any) -> list[Array]:
+    """In the order given: the input batched, and the bias contiguous."""
+    x, w, bias, *rest = operands(op, input=input, weight=weight, bias=bias, **others)
+    shapes.require_ranks(op, x.shape, w.shape)
+    return [x[None] if x.ndim == 3 else x, w, None if bias is None else in_format(bias, False), *rest]
 
 
 def _unbatched(result: Array, input: Array) -> Array:
@@ -37,17 +35,27 @@ def _unbatched(result: Array, input: Array) -> Array:
 
 def _for_groups(array: Array, geometry: shapes.Geometry, channels_last: bool) -> Array:
     """Depthwise and narrow-group kernels read only the output's format."""
-    return array if geometry[3] == 1 else in_format(array, channels_last)
+    return array if geometry[3] == 1 else readable(array, channels_last)
 
 
 def _require_known(op: str, wanted: Collection[str]) -> None:
-    if isinstance(wanted, str) or not set(wanted) <= set(Gradients._fields):
+    if isinstance(wanted, str) or not isinstance(wanted, Collection) or not set(wanted) <= set(Gradients._fields):
         raise ValueError(f"{op}: wanted is {wanted!r}; pass a tuple of some of {Gradients._fields}")
 
 
+def _zeros(wanted: Collection[str], *arrays: Array | None) -> Gradients:
+    """The gradients that an empty output gives, for which the other passes' shape rules do not always hold."""
+    named = zip(Gradients._fields, arrays, strict=True)
+    return Gradients(*(np.zeros_like(array) if array is not None and name in wanted else None for name, array in named))
+
+
+def _widened(array: Array) -> Array:
+    """In the dtype that sums are kept in."""
+    return array if array.itemsize >= 4 else array.astype("float32")
+
+
 def _channel_sums(gradient: Array) -> Array:
-    wide = gradient.astype("float64" if gradient.itemsize == 8 else "float32", copy=False)
-    return wide.sum((0, 2, 3)).astype(gradient.dtype)
+    return _widened(gradient).sum((0, 2, 3)).astype(gradient.dtype)
 
 
 def _fold(gradient: Array, axis: int, before: int, after: int, mode: str) -> Array:
@@ -68,7 +76,7 @@ def _input_gradient(gradient: Array, w: Array, x: Array, geometry: shapes.Geomet
         return run(shapes.dgrad, (gradient, w, None), (x.shape[2:], *geometry, channels_last))[0]
     options = shapes.padded(x.shape[2:], padding), stride, (0, 0, 0, 0), dilation, groups, channels_last
     (padded,) = run(shapes.dgrad, (gradient, w, None), options)
-    return _fold(_fold(padded, 2, *padding[:2], mode), 3, *padding[2:], mode)
+    return _fold(_fold(_widened(padded), 2, *padding[:2], mode), 3, *padding[2:], mode).astype(x.dtype, copy=False)
 
 
 def fused_conv2d(
@@ -86,13 +94,12 @@ def fused_conv2d(
     padding_mode: str = "zeros",
 ) -> Array:
     """`activation(conv2d(...) + residual)` in one kernel; see `gpuconv.fused_conv2d`."""
-    x, w, bias = _operands("conv2d", input, weight, bias)
+    x, w, bias, residual = _operands("conv2d", input, weight, bias, residual=residual)
     geometry = shapes.conv_geometry(w.shape[2:], stride, padding, dilation, groups)
     activation, channels_last = "none" if activation is None else activation, any_channels_last(x, w)
     shapes.require_activation(activation)
     shapes.require_padding_mode(padding_mode)
     if residual is not None:
-        residual = operand("fused_conv2d", "residual", residual)
         residual = in_format(residual[None] if input.ndim == 3 else residual, channels_last)
     options = *geometry, padding_mode, activation, float(negative_slope), False, channels_last
     (y,) = run(shapes.fprop, (_for_groups(x, geometry, channels_last), w, bias, residual), options)
@@ -130,11 +137,13 @@ def conv2d_backward(
     """The `wanted` gradients of `conv2d` with these arguments, given the gradient of its output."""
     op = "conv2d_backward"
     _require_known(op, wanted)
-    x, w, bias = _operands(op, input, weight, bias)
+    x, w, bias, gradient = _operands(op, input, weight, bias, grad_output=grad_output)
     geometry = shapes.conv_geometry(w.shape[2:], stride, padding, dilation, groups)
     bias_view = None if bias is None else view_of(bias)
     output = shapes.fprop(view_of(x), view_of(w), bias_view, None, *geometry, padding_mode).y
-    gradient = output_gradient(op, grad_output, output, output.shape[-input.ndim :])
+    gradient = output_gradient(op, gradient, output, output.shape[-input.ndim :])
+    if not gradient.size:
+        return _zeros(wanted, input, w, bias)
     channels_last, wants_bias = any_channels_last(x, w), bias is not None and "bias" in wanted
     gradient = _for_groups(gradient, geometry, channels_last)
     dx = _unbatched(_input_gradient(gradient, w, x, geometry, padding_mode), input) if "input" in wanted else None
@@ -178,11 +187,13 @@ def conv_transpose2d_backward(
     """The `wanted` gradients of `conv_transpose2d` with these arguments, given the gradient of its output."""
     op = "conv_transpose2d_backward"
     _require_known(op, wanted)
-    y, w, bias = _operands(op, input, weight, bias)
+    y, w, bias, gradient = _operands(op, input, weight, bias, grad_output=grad_output)
     geometry = shapes.transposed_geometry(stride, padding, output_padding, dilation, groups)
     size, channels_last = shapes.transposed_size(y.shape[2:], w.shape[2:], geometry), any_channels_last(y, w)
     output = shapes.dgrad(view_of(y), view_of(w), None if bias is None else view_of(bias), size, *geometry).x
-    gradient = output_gradient(op, grad_output, output, output.shape[-input.ndim :])
+    gradient = output_gradient(op, gradient, output, output.shape[-input.ndim :])
+    if not gradient.size:
+        return _zeros(wanted, input, w, bias)
     gradient = _for_groups(gradient, geometry, channels_last)
     dy = dw = None
     if "input" in wanted:

@@ -7,8 +7,8 @@ of the input.
 from collections.abc import Sequence
 from typing import Any
 
-from gpuconv.backends.cupy.arrays import Array, operand, run, view_of
-from gpuconv.cupy.formats import any_channels_last, in_format, output_gradient
+from gpuconv.backends.cupy.arrays import Array, require_array, run, view_of
+from gpuconv.cupy.formats import any_channels_last, operands, output_gradient, readable
 from gpuconv.shapes import pool as shapes
 from gpuconv.shapes.arguments import IntOrPair
 from gpuconv.shapes.view import View
@@ -17,39 +17,41 @@ OutputSize = int | Sequence[int | None]
 _PLAIN_AVERAGE = (True, None)  # count_include_pad and divisor_override
 
 
-def _batched(op: str, input: Any, window: shapes.Window) -> Array:
-    x = operand(f"{op}_pool2d", "input", input)
+def _operands(op: str, input: Any, window: shapes.Window, **others: Any) -> list[Array]:
+    """In the order given, with the input batched. `op` is "max" or "avg"."""
+    x, *rest = operands(f"{op}_pool2d", input=input, **others)
     x = x if x.ndim == 4 else x.reshape(shapes.batched_shape(op, x.shape, window))
-    return in_format(x, any_channels_last(x))
+    return [readable(x, any_channels_last(x)), *rest]
 
 
 def _adaptive(op: str, input: Any, output_size: OutputSize) -> shapes.Window:
-    return shapes.adaptive_window(op, output_size, operand(op, "input", input).shape)
+    require_array(op, "input", input)
+    return shapes.adaptive_window(op, output_size, input.shape)
 
 
 def _unbatched(y: Array, input: Array) -> Array:
     return y if input.ndim == 4 else y.reshape(*input.shape[:-2], *y.shape[2:])
 
 
-def _gradient(op: str, grad_output: Any, input: Array, output: View, channels_last: bool) -> Array:
-    return in_format(output_gradient(op, grad_output, output, input.shape[:-2] + output.shape[2:]), channels_last)
+def _gradient(op: str, gradient: Array, input: Array, output: View, channels_last: bool) -> Array:
+    return readable(output_gradient(op, gradient, output, input.shape[:-2] + output.shape[2:]), channels_last)
 
 
 def _maximum(input: Array, window: shapes.Window, return_indices: bool) -> Any:
-    x = _batched("max", input, window)
-    y, index = run(shapes.max_forward, (x,), (window, "plane" if return_indices else "none"))
+    indices = "plane" if return_indices else "none"
+    y, index = run(shapes.max_forward, _operands("max", input, window), (window, indices))
     return (_unbatched(y, input), _unbatched(index, input)) if return_indices else _unbatched(y, input)
 
 
 def _average(input: Array, window: shapes.Window, options: tuple[bool, int | None] = _PLAIN_AVERAGE) -> Array:
-    (y,) = run(shapes.avg_forward, (_batched("avg", input, window),), (window, *options))
+    (y,) = run(shapes.avg_forward, _operands("avg", input, window), (window, *options))
     return _unbatched(y, input)
 
 
 def _maximum_backward(grad_output: Array, input: Array, window: shapes.Window) -> Array:
-    x = _batched("max", input, window)
+    x, gradient = _operands("max", input, window, grad_output=grad_output)
     output, channels_last = shapes.max_forward(view_of(x), window).y, any_channels_last(x)
-    gradient = _gradient("max_pool2d_backward", grad_output, input, output, channels_last)
+    gradient = _gradient("max_pool2d_backward", gradient, input, output, channels_last)
     _, index = run(shapes.max_forward, (x,), (window, "compact"))
     (dx,) = run(shapes.max_backward, (gradient, index), (x.shape[2:], window, channels_last))
     return _unbatched(dx, input)
@@ -58,9 +60,9 @@ def _maximum_backward(grad_output: Array, input: Array, window: shapes.Window) -
 def _average_backward(
     grad_output: Array, input: Array, window: shapes.Window, options: tuple[bool, int | None] = _PLAIN_AVERAGE
 ) -> Array:
-    x = _batched("avg", input, window)
+    x, gradient = _operands("avg", input, window, grad_output=grad_output)
     output, channels_last = shapes.avg_forward(view_of(x), window, *options).y, any_channels_last(x)
-    gradient = _gradient("avg_pool2d_backward", grad_output, input, output, channels_last)
+    gradient = _gradient("avg_pool2d_backward", gradient, input, output, channels_last)
     (dx,) = run(shapes.avg_backward, (gradient,), (x.shape[2:], window, *options, channels_last))
     return _unbatched(dx, input)
 

@@ -21,8 +21,8 @@ from gpuconv.shapes.view import ITEMSIZE, Problem, View, alignment_of
 
 Array = Any  # CuPy has no type annotations
 Describe = Callable[..., Problem]
-# The shape, the strides in bytes, the dtype, the address's low bits, and the card, which is None on the host.
-Signature = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any], int, int | None]
+# The shape, the strides in bytes, the dtype and the address's low bits.
+Signature = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any], int]
 
 _tf32 = ContextVar("tf32", default=os.environ.get("CUPY_TF32", "0") == "1")
 
@@ -43,17 +43,33 @@ def tf32(allowed: bool) -> Iterator[None]:
         _tf32.reset(token)
 
 
-def operand(op: str, name: str, array: Any) -> Array:
-    """An argument as `run` takes it. The tuned kernels walk memory upwards, so a reversed view is copied."""
-    if not isinstance(array, cupy.ndarray):
-        if not isinstance(array, np.ndarray):
-            raise TypeError(f"{op}: {name} must be a CuPy array, not {type(array).__name__}; use cupy.asarray")
-        if not switch.switch.on:
-            remedy = "move it to the GPU with cupy.asarray" if cupy.is_available() else "CuPy finds no GPU here"
-            raise TypeError(
-                f"{op}: {name} is a NumPy array; {remedy}. To run on the CPU, slowly, use `with gpuconv.emulate():`"
-            )
-    return array.copy(order="K") if min(array.strides, default=0) < 0 else array
+def require_array(op: str, name: str, array: Any) -> None:
+    if isinstance(array, cupy.ndarray):
+        return
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"{op}: {name} must be a CuPy array, not {type(array).__name__}; use cupy.asarray")
+    if not switch.switch.on:
+        remedy = "move it to the GPU with cupy.asarray" if cupy.is_available() else "CuPy finds no GPU here"
+        raise TypeError(
+            f"{op}: {name} is a NumPy array; {remedy}. To run on the CPU, slowly, use `with gpuconv.emulate():`"
+        )
+
+
+def _card(array: Array) -> int | None:
+    return None if isinstance(array, np.ndarray) else int(array.data.device_id)
+
+
+def require_current_card(op: str, arrays: Mapping[str, Array]) -> None:
+    cards = {name: _card(array) for name, array in arrays.items()}
+    card, *others = set(cards.values())
+    if others:
+        places = ", ".join(f"{name} on {'the host' if at is None else f'GPU {at}'}" for name, at in cards.items())
+        raise ValueError(f"{op}: the arrays need one device, but found {places}; move them together with cupy.asarray")
+    if card is not None and card != kernels.current_card():
+        raise ValueError(
+            f"{op}: the arrays are on GPU {card}, but CuPy's current device is {kernels.current_card()}; "
+            "make the call inside `with array.device:`"
+        )
 
 
 def address_of(array: Array) -> int:
@@ -61,12 +77,11 @@ def address_of(array: Array) -> int:
 
 
 def _signature(array: Array) -> Signature:
-    card = None if isinstance(array, np.ndarray) else array.data.device_id
-    return array.shape, array.strides, array.dtype, address_of(array) & 15, card
+    return array.shape, array.strides, array.dtype, address_of(array) & 15
 
 
 def _view(signature: Signature) -> View:
-    shape, strides, dtype, low_bits, _ = signature
+    shape, strides, dtype, low_bits = signature
     if dtype.name not in ITEMSIZE or not dtype.isnative:
         raise NotImplementedError(f"gpuconv has no kernels for dtype {dtype}; convert it with .astype('float32')")
     if any(offset % dtype.itemsize for offset in (low_bits, *strides)):
@@ -76,12 +91,6 @@ def _view(signature: Signature) -> View:
 
 def view_of(array: Array) -> View:
     return _view(_signature(array))
-
-
-def _require_one_card(cards: Sequence[int | None]) -> None:
-    if len(set(cards)) > 1:
-        places = " and ".join("the host" if card is None else f"GPU {card}" for card in dict.fromkeys(cards))
-        raise ValueError(f"expected all arrays on one device, but found {places}; move them together with cupy.asarray")
 
 
 @lru_cache(maxsize=4096)
@@ -111,16 +120,12 @@ def _allocate(view: View, on_host: bool) -> Array:
 
 
 def run(describe: Describe, arrays: Sequence[Array | None], options: tuple[Any, ...]) -> list[Array | None]:
-    """`describe` takes the arrays' views, then the options, which must be hashable. Arrays come from `operand`."""
+    """`describe` takes the arrays' views, then the options, which must be hashable.
+
+    The arrays are on the current card, and have no negative stride. The first is never None.
+    """
     signatures = tuple(None if array is None else _signature(array) for array in arrays)
-    cards = [signature[4] for signature in signatures if signature]
-    _require_one_card(cards)
-    card = cards[0]
-    if card is not None and card != kernels.current_card():
-        raise ValueError(
-            f"the arrays are on GPU {card}, but CuPy's current device is {kernels.current_card()}; "
-            "make the call inside `with array.device:`"
-        )
+    card = _card(arrays[0])
     plan, problem, launch = _prepare(
         describe, signatures, options, _tf32.get(), planner.restriction, switch.device if card is None else card
     )

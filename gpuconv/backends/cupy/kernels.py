@@ -1,5 +1,6 @@
 """Plans on a GPU, as `cupy.RawKernel`s on CuPy's current card, stream and memory pool."""
 
+import threading
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,8 @@ from gpuconv.backends.cupy.compiler import compiled
 from gpuconv.plan.device import Device
 from gpuconv.plan.types import Plan, Variant
 from gpuconv.toolchain.targets import OLDEST, Target
+
+_raising_limit = threading.Lock()
 
 
 def current_card() -> int:
@@ -36,9 +39,10 @@ def device(index: int) -> Device:
 def load(binary: Path, name: str, shared_bytes: int) -> Any:
     """The `cupy.RawKernel` in a cubin, on the current card, with room for this much dynamic shared memory."""
     kernel = cupy.RawModule(path=str(binary)).get_function(name)
-    # CuPy loads each file once per card, so every plan that uses the kernel shares this limit.
-    if shared_bytes > kernel.max_dynamic_shared_size_bytes:
-        kernel.max_dynamic_shared_size_bytes = shared_bytes
+    # CuPy loads each file once per card, so every plan that uses the kernel shares this limit: it must never fall.
+    with _raising_limit:
+        if shared_bytes > kernel.max_dynamic_shared_size_bytes:
+            kernel.max_dynamic_shared_size_bytes = shared_bytes
     return kernel
 
 
