@@ -28,6 +28,16 @@ def test_common_filters_have_kernels_of_their_own(device, pass_, dtype, layout, 
     assert "any" not in launches[0].kernel
 
 
+@pytest.mark.parametrize("dtype", TUNED_DTYPES)
+@pytest.mark.parametrize("layout", ["nchw", "nchw+offset"])
+@pytest.mark.parametrize(("size", "stride"), [(3, 2), (5, 2), (7, 1)])
+def test_rows_of_even_width_at_any_padding(device, dtype, layout, size, stride):
+    for padding in range(5):
+        case = depthwise((3, 5, 11, 14), size, stride=stride, padding=padding)
+        check_pass(case, "fprop", device, dtype, layout, ONLY)
+    check_pass(replace(case, padding=size // 2), "dgrad", device, dtype, layout, ONLY)
+
+
 UNUSUAL = {
     "dilated": depthwise((2, 6, 19, 21), 3, padding=2, dilation=2),
     "dilated beyond the image": depthwise((2, 8, 9, 33), 3, padding=12, dilation=12),

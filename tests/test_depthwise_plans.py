@@ -25,6 +25,12 @@ def problem_of(pass_, input, size, stride=1, dilation=1, multiplier=1, dtype="fl
     return forward if pass_ == "fprop" else shapes.wgrad(x, forward.y, (size, size), *geometry, bias=True)
 
 
+def assert_no_bank_conflicts(counters):
+    reads = [counter for counter in counters if counter.access in ("shared_load", "ldmatrix")]
+    busiest = max(reads, key=lambda counter: counter.requests)
+    assert busiest.units <= 1.05 * busiest.ideal
+
+
 @pytest.mark.parametrize("card", [H100, RTX_4090])
 def test_every_depthwise_layer_of_the_benchmark_set_gets_a_depthwise_kernel(card):
     layers = [layer for layer in read_layers() if layer.class_.endswith("depthwise")]
@@ -93,6 +99,10 @@ def test_real_layers_read_whole_sectors_without_bank_conflicts(pass_, nhwc, side
     counters = sample(problem, planner.plan(problem, H100), H100, 1)[0]
     loads = next(counter for counter in counters if counter.access == "block_load")
     assert loads.bytes >= 0.9 * 32 * loads.units
-    reads = [counter for counter in counters if counter.access in ("shared_load", "ldmatrix")]
-    busiest = max(reads, key=lambda counter: counter.requests)
-    assert busiest.units <= 1.05 * busiest.ideal
+    assert_no_bank_conflicts(counters)
+
+
+@pytest.mark.parametrize(("side", "size", "stride"), [(112, 3, 2), (14, 5, 2), (56, 7, 1)])
+def test_float32_lanes_two_columns_apart_use_every_bank(side, size, stride):
+    problem = problem_of("fprop", (128, 96, side, side), size, stride, dtype="float32")
+    assert_no_bank_conflicts(sample(problem, planner.plan(problem, H100), H100, 1)[0])

@@ -10,8 +10,8 @@
 namespace gpuconv::depthwise {
 
 // A step takes kDown source rows and completes kUp output rows. Relative to a thread's first output and source,
-// output o and tap t meet at source (o * kDown + t + kParity) / kUp.
-template <class Layout, int kSize, int kDown, int kUp, bool kFused>
+// output o and tap t meet at source (o * kDown + t + kParity) / kUp. A load takes kRun adjacent cells.
+template <class Layout, int kSize, int kDown, int kUp, bool kFused, int kRun = 1>
 struct Slider {
   using Values = typename Layout::Values;
   static constexpr int kWidth = Layout::kWidth;
@@ -22,12 +22,14 @@ struct Slider {
   static constexpr int kColumns = kUp == 1 && kSparse ? 1 : 2;
   static constexpr int kParity = kSize / 2 % kUp;  // That of the usual padding, whose columns then pair up evenly.
   static constexpr int kCells = ((kColumns - 1) * kDown + kSize - 1 + kParity) / kUp + 1;
+  static constexpr int kLead = kSize / 2 % kRun;  // With the usual padding, an aligned run starts this early.
+  static constexpr int kRuns = ceil_div(kLead + kCells, kRun);
   static constexpr int kLag = (kSize - 1 + kParity) / kDown;  // Step n completes rows from n * kUp - kLag on.
   static constexpr int kDepth = kLag + 1 - kParity;
 
   Values filter[kSize][kSize], bias, sums[kDepth][kColumns];
-  const char* cells[kCells];
-  int pitches[kCells];
+  const char* runs[kRuns];
+  int pitches[kRuns];
 
   // Drops the completed rows, and starts new ones.
   GPUCONV_DEVICE void advance() {
@@ -41,20 +43,21 @@ struct Slider {
 
   // Adds the step's source row number `nth`, which is row `staged` of the tile.
   GPUCONV_DEVICE void add_row(int nth, int staged) {
-    Values values[kCells];
+    using Run = Pack<typename Layout::Element, kRun * kWidth>;
+    Pack<float, kRun * kWidth> values[kRuns];
 #pragma unroll
-    for (int cell = kParity; cell < kCells; ++cell) values[cell] = Layout::read(cells[cell] + staged * pitches[cell]);
+    for (int i = kParity; i < kRuns; ++i) values[i] = widen_all(load_shared<Run>(runs[i] + staged * pitches[i]));
 #pragma unroll
     for (int tap = 0; tap < kSize * kSize; ++tap) {
       const int s = tap / kSize, r = kSize - 1 - tap % kSize, back = r + kParity - nth;
       if (back % kDown != 0) continue;
 #pragma unroll
       for (int column = 0; column < kColumns; ++column) {
-        const int scaled = column * kDown + s + kParity;
+        const int scaled = column * kDown + s + kParity, cell = kLead + scaled / kUp;
         if (scaled % kUp != 0) continue;
 #pragma unroll
         for (int i = 0; i < kWidth; ++i)
-          sums[kLag - back / kDown][column][i] += values[scaled / kUp][i] * filter[r][s][i];
+          sums[kLag - back / kDown][column][i] += values[cell / kRun][cell % kRun * kWidth + i] * filter[r][s][i];
       }
     }
   }
@@ -95,13 +98,13 @@ struct Slider {
   GPUCONV_DEVICE void aim(const ForwardBlock<Layout>& block, const Item& item, int first_column) {
     const int plane = block.source(item);
 #pragma unroll
-    for (int cell = 0; cell < kCells; ++cell) {
-      const bool staged = below(first_column + cell, block.tile.source.columns.count);
-      const int offset = plane + (first_column + cell) * block.p.source.column;
+    for (int i = 0; i < kRuns; ++i) {
+      const int column = first_column - kLead + i * kRun, offset = plane + column * block.p.source.column;
+      const bool staged = below(column, block.tile.source.columns.count);
       // In NCHW, the zeros are read from the bank that the cell would be in, which no other lane wants.
       const int mask = staged ? -1 : Layout::kChannelsLast ? 0 : kBankBytes - 1;
-      cells[cell] = dynamic_shared() + (offset & mask);
-      pitches[cell] = block.p.source.row & mask;
+      runs[i] = dynamic_shared() + (offset & mask);
+      pitches[i] = block.p.source.row & mask;
     }
   }
 
@@ -153,7 +156,10 @@ __device__ void sliding(const DepthwiseForwardParams& p) {
   const ForwardBlock<Layout> block(p);
   await_boxes();
   // Merely testing for a fused epilogue would add a fifth to the loop of a 3x3 filter. dgrad never has one.
-  if (kSize < 7 && p.tiling.rows.down == 2) {
+  // Pairs are for the sliders whose lanes lie two columns apart, which would use only every other bank of float32.
+  if (!Layout::kChannelsLast && p.paired) {
+    slide_items<Slider<Layout, kSize, (kSize < 7 ? 2 : 1), 1, true, Layout::kChannelsLast ? 1 : 2>>(block);
+  } else if (kSize < 7 && p.tiling.rows.down == 2) {
     slide_items<Slider<Layout, kSize, 2, 1, true>>(block);
   } else if (kSize < 7 && p.tiling.rows.up.value == 2) {
     slide_items<Slider<Layout, kSize, 1, 2, false>>(block);

@@ -65,7 +65,7 @@ def _shared_bytes(work: Pass, tile: Tile) -> int:
     return _offsets(work, tile, source_stage(work, tile))[-1]
 
 
-def _plan(work: Pass, variant: Variant, tile: Tile, strip: Strip, columns: int) -> Plan:
+def _plan(work: Pass, variant: Variant, tile: Tile, strip: Strip, columns: int, paired: bool = False) -> Plan:
     """`columns` is the number of strips across the tile."""
     source = source_stage(work, tile)
     source_offset, filters, biases, column_table, output_offset, end = _offsets(work, tile, source)
@@ -83,6 +83,7 @@ def _plan(work: Pass, variant: Variant, tile: Tile, strip: Strip, columns: int) 
         filter_columns=work.columns.taps,
         filter_pitch=work.taps | 1,
         strip=strip.rows,
+        paired=paired,
         zero_bytes=source_offset,
         filter_offset=filters,
         bias_offset=biases,
@@ -132,6 +133,14 @@ def _sliders_across(work: Pass, tile: Tile, columns: int) -> int:
     return padded_across(work, tile, ceil_div(tile.columns + early, columns), columns)
 
 
+def _loads_pairs(work: Pass, tile: Tile) -> bool:
+    """Lanes that are two columns apart load both at once, if each pair is aligned and all image or all padding."""
+    axis = work.columns
+    if work.channels_last or not (axis.down == 2 or axis.taps == 7) or not axis.is_whole(tile.columns):
+        return False
+    return work.source.vector(3) > 1 and (axis.origin + axis.taps // 2) % 2 == 0
+
+
 def _sliding_plan(work: Pass, device: Device, variant: Variant, width: int) -> Plan:
     work = work._replace(rows=work.rows._replace(spacing=1))
     columns = _slider_columns(work)
@@ -147,7 +156,7 @@ def _sliding_plan(work: Pass, device: Device, variant: Variant, width: int) -> P
         return (rows + work.rows.taps + 2) * (ceil_div(warps, THREADS // 32) + warps / 2)
 
     rows = min((ceil_div(tile.rows, strips) for strips in range(1, 9)), key=steps)
-    return _plan(work, variant, tile, Strip(width, rows, columns), across)
+    return _plan(work, variant, tile, Strip(width, rows, columns), across, _loads_pairs(work, tile))
 
 
 def _sliding_instructions(work: Pass, width: int) -> float:
