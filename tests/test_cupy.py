@@ -90,22 +90,23 @@ def test_values_and_gradients_are_pytorchs_for_any_view(device, xp, name, shapes
         assert_equals(result, expected)
 
 
-TUNED = {
-    "depthwise": ("conv2d", [(2, 16, 9, 9), (16, 1, 3, 3)], {"padding": 1, "groups": 16}),
-    "large depthwise": ("conv2d", [(2, 8, 16, 16), (8, 1, 13, 13)], {"padding": 6, "groups": 8}),
-    "stem": ("conv2d", [(2, 3, 16, 16), (16, 3, 3, 3)], {"padding": 1, "stride": 2}),
-    "grouped": ("conv2d", [(2, 32, 8, 8), (32, 8, 3, 3)], {"padding": 1, "groups": 4}),
-    "dense": ("conv2d", [(2, 64, 4, 4), (64, 64, 1, 1)], {}),
-    "max": ("max_pool2d", [(2, 16, 12, 12)], {"kernel_size": 3, "stride": 2}),
-    "average": ("avg_pool2d", [(2, 16, 8, 8)], {"kernel_size": 2}),
-    "global": ("adaptive_avg_pool2d", [(2, 16, 8, 8)], {"output_size": 1}),
-}
+# How the name of the family that runs begins, then as in CALLS.
+TUNED = [
+    ("depthwise", "conv2d", [(2, 16, 9, 9), (16, 1, 3, 3)], {"padding": 1, "groups": 16}),
+    ("depthwise_mma", "conv2d", [(8, 8, 28, 28), (8, 1, 31, 31)], {"padding": 15, "groups": 8}),
+    ("stem", "conv2d", [(2, 3, 16, 16), (16, 3, 3, 3)], {"padding": 1, "stride": 2}),
+    ("grouped", "conv2d", [(2, 32, 8, 8), (32, 8, 3, 3)], {"padding": 1, "groups": 4}),
+    ("igemm", "conv2d", [(2, 64, 4, 4), (64, 64, 1, 1)], {}),
+    ("pool", "max_pool2d", [(2, 16, 12, 12)], {"kernel_size": 3, "stride": 2}),
+    ("pool", "avg_pool2d", [(2, 16, 8, 8)], {"kernel_size": 2}),
+    ("pool_spread", "adaptive_avg_pool2d", [(2, 16, 8, 8)], {"output_size": 1}),
+]
 
 
 @pytest.mark.parametrize("batch", ["whole", "broadcast"])
 @pytest.mark.parametrize("view", ["nchw", "nhwc"])
-@pytest.mark.parametrize(("name", "shapes", "options"), TUNED.values(), ids=TUNED)
-def test_the_tuned_kernels_take_negative_and_zero_strides(device, xp, name, shapes, options, view, batch):
+@pytest.mark.parametrize(("family", "name", "shapes", "options"), TUNED)
+def test_the_tuned_kernels_take_negative_and_zero_strides(device, xp, family, name, shapes, options, view, batch):
     def backwards(tensor, repeat=False):
         """Every stride is negative, or the first is zero and the channels' positive."""
         if repeat:
@@ -126,6 +127,7 @@ def test_the_tuned_kernels_take_negative_and_zero_strides(device, xp, name, shap
     for result, expected in zip(results, [want, *torch.autograd.grad(want, tensors, gradient)], strict=True):
         assert_equals(result, expected)
     assert "general" not in [launch.family for launch in launches]
+    assert any(launch.family.startswith(family) for launch in launches)
 
 
 @pytest.mark.parametrize("view", ["nchw", "nhwc"])
