@@ -1,6 +1,7 @@
 """Planted bugs that the emulator must catch. Each kernel is right as written, and wrong with one change."""
 
 import struct
+import uuid
 
 import numpy as np
 import pytest
@@ -193,3 +194,9 @@ def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(CompileError, match="'no-such-compiler' was not found; install it"):
         run(RAW + "// never compiled")
+
+
+def test_a_header_in_the_working_directory_shadows_none_of_ours(tmp_path, monkeypatch):
+    (tmp_path / "cuda_builtins.h").write_text("#error shadowed")
+    monkeypatch.chdir(tmp_path)
+    assert run(f"{RAW}// {uuid.uuid4()}")[0] == 255

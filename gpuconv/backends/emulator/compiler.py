@@ -32,12 +32,12 @@ def cache_directory() -> Path:
     return Path(os.environ.get("GPUCONV_CACHE_DIR") or Path.home() / ".cache" / "gpuconv")
 
 
-def _run(*arguments: str | Path, source: str = "") -> str:
+def _run(*arguments: str | Path) -> str:
     name = os.environ.get("CXX", "g++")
     compiler = shutil.which(name)
     if compiler is None:
         raise CompileError(f"the emulator needs g++ 12 or newer, and {name!r} was not found; install it, or set CXX")
-    result = subprocess.run([compiler, *arguments], input=source, capture_output=True, text=True, check=False)
+    result = subprocess.run([compiler, *arguments], capture_output=True, text=True, check=False)
     if result.returncode:
         raise CompileError(f"{name} could not compile for the emulator:\n{result.stderr}")
     return result.stdout
@@ -46,7 +46,7 @@ def _run(*arguments: str | Path, source: str = "") -> str:
 @cache
 def _host() -> str:
     """The predefined macros name the compiler's version and this processor's instruction sets."""
-    return "".join(sorted(_run(*_FLAGS, "-dM", "-E", "-xc++", "-").splitlines()))
+    return "".join(sorted(_run(*_FLAGS, "-dM", "-E", "-xc++", os.devnull).splitlines()))
 
 
 def _entry(*content: str) -> Path:
@@ -79,8 +79,10 @@ def kernel_library(source: str, name: str, includes: Sequence[Path] = ()) -> Pat
     library = _entry(*(flag for flag in flags if str(CSRC) not in flag), runtime.name, source_digest(unit, directories))
     if not library.exists():
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            compiled, linked = Path(folder, "kernel.o"), Path(folder, "kernel.so")
-            _run(*flags, *(f"-I{path}" for path in directories), "-c", "-xc++", "-", "-o", compiled, source=unit)
+            # From a file: reading standard input, the compiler would look for headers in the working directory first.
+            text, compiled, linked = (Path(folder, f"kernel.{suffix}") for suffix in ("cpp", "o", "so"))
+            text.write_text(unit)
+            _run(*flags, *(f"-I{path}" for path in directories), "-c", text, "-o", compiled)
             _run("-shared", "-Wl,-Bsymbolic,-z,defs", compiled, runtime, "-o", linked)
             linked.replace(library)
     return library
