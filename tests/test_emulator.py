@@ -91,7 +91,8 @@ RELEASE = "__syncwarp();\n    if (t % 32 == 0) arrive(free);"
 
 
 def run(source, *, grid=(1, 1, 1), block=None, shared_bytes=None, count=False):
-    data, out = runtime.aligned_bytes(8192), runtime.aligned_bytes(4096)
+    memory = runtime.aligned_bytes(1 << 16)  # With the buffers far apart, an overrun of one misses the other.
+    data, out = memory[:8192], memory[-4096:]
     if "wgmma" in source:
         data.view(np.float16)[:] = 1
         view = dense((1, 1, 1, 64, 64), "float16").permute(4, 3, 2, 1, 0)

@@ -68,7 +68,7 @@ def combine(
         lanes //= 2
     return COMBINE[output.dtype].launch(
         ceil_div(count, lanes),
-        4 * _THREADS,
+        8 * _THREADS,
         partials=partials,
         output=tensor_ref(role, output),
         epilogue=finish and epilogue(finish, order),
