@@ -85,7 +85,7 @@ class CudaClock:
     def replay(self, runs: Mapping[str, Run]) -> dict[str, Stopwatch]:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # A capture can neither use cached memory nor release it.
-        evictor = torch.empty(PAST_CACHE * self.cache_bytes, dtype=torch.uint8, device=self.device)
+        evictor = torch.zeros(PAST_CACHE * self.cache_bytes // 4, dtype=torch.float32, device=self.device)
         pool = torch.cuda.graph_pool_handle()  # Nobody reads a replay's outputs, so the graphs may share memory.
         return {name: self._stopwatch(self._capture(run, pool), evictor) for name, run in runs.items()}
 
@@ -105,7 +105,8 @@ class CudaClock:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
         def seconds() -> float:
-            evictor.zero_()  # This also keeps the card busy while the host queues the graph.
+            # Reading leaves no dirty lines to write back, and keeps the card busy while the host queues the graph.
+            evictor.sum()
             start.record()
             graph.replay()
             end.record()

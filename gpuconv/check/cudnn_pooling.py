@@ -45,10 +45,9 @@ class Descriptor:
         call(setter, self, *values)
 
 
-def describe_tensor(tensor: Tensor) -> Descriptor:
+def describe_tensor(tensor: Tensor, channels_last: bool) -> Descriptor:
     if tensor.dtype not in _DATA_TYPES or tensor.numel() >= 2**31:
         raise UnsupportedError("cuDNN pools floating-point tensors of under 2^31 elements")
-    channels_last = int(not tensor.is_contiguous())
     return Descriptor("Tensor", "cudnnSetTensor4dDescriptor", channels_last, _DATA_TYPES[tensor.dtype], *tensor.shape)
 
 
@@ -81,9 +80,10 @@ def current_handle(device: torch.device) -> c_void_p:
 def bind(case: Case, operands: Operands) -> Call:
     """A binder for the current stream. It raises UnsupportedError here, never in the call that it returns."""
     x, output = operands["x"], case.output
-    pooling, x_descriptor = describe_pooling(case.layer), describe_tensor(x)
+    channels_last = not x.is_contiguous()  # A 1x1 output fits both formats, and must be described in the input's.
+    pooling, x_descriptor = describe_pooling(case.layer), describe_tensor(x, channels_last)
     y = x.new_empty_strided(output.shape, output.strides)
-    y_descriptor, cudnn = describe_tensor(y), current_handle(x.device)
+    y_descriptor, cudnn = describe_tensor(y, channels_last), current_handle(x.device)
     scalar = ctypes.c_double if x.dtype is torch.float64 else ctypes.c_float
     one, zero = byref(scalar(1)), byref(scalar(0))
 

@@ -42,11 +42,18 @@ def _shared(stream: torch.cuda.Stream) -> Any:
     return cupy.cuda.Stream.from_external(stream)
 
 
+def _poisoned(size: int) -> Any:
+    memory = cupy.get_default_memory_pool().malloc(size)
+    memory.memset_async(0xFF, size)  # NaN in every floating-point dtype
+    return memory
+
+
 @contextmanager
 def settings(case: Case, device: torch.device) -> Iterator[None]:
-    """The case's precision, and PyTorch's current stream."""
+    """The case's precision, and PyTorch's current stream. New arrays start as NaN whenever new tensors do."""
     stream = _shared(torch.cuda.current_stream(device)) if device.type == "cuda" else nullcontext()
-    with stream, gpuconv.cupy.tf32(case.precision == "tf32"):
+    allocator = cupy.cuda.using_allocator(_poisoned) if torch.are_deterministic_algorithms_enabled() else nullcontext()
+    with stream, allocator, gpuconv.cupy.tf32(case.precision == "tf32"):
         yield
 
 
