@@ -25,6 +25,15 @@ def sector_efficiency(problem, plan):
     return sum(counter.bytes for counter in counters) / (32 * sum(counter.units for counter in counters))
 
 
+def shared_memory_load(problem, plan):
+    """Wavefronts, over those that an H100 could serve at full memory bandwidth: one per 12 bytes of the tensors."""
+    counters = plans.sample(problem, plan, H100, 4)[0]
+    wavefronts = sum(c.units for c in counters if c.access in ("shared_load", "shared_store", "copy_store"))
+    read, written = (sum(view.nbytes for view in views.values() if view) for views in (problem.inputs, problem.outputs))
+    sampled = sum(c.bytes for c in counters if c.access == "global_store") / written
+    return 12 * wavefronts / (sampled * (read + written))
+
+
 @pytest.mark.parametrize("card", [H100, RTX_4090], ids=["H100", "RTX_4090"])
 def test_every_benchmark_layer_has_a_tuned_plan_that_needs_next_to_no_scratch(card):
     for case in CASES:
@@ -42,6 +51,14 @@ def test_every_benchmark_layer_uses_the_sectors_that_it_touches(layout, pass_):
     problems = {case.problem(): case for case in cases}
     efficiencies = {str(case): sector_efficiency(p, planner.plan(p, H100)) for p, case in problems.items()}
     assert {case: efficiency for case, efficiency in efficiencies.items() if efficiency < 0.9} == {}
+
+
+def test_shared_memory_keeps_up_with_device_memory_on_the_staged_benchmark_layers():
+    planned = {case: planner.plan(case.problem(), H100) for case in CASES}
+    staged = {case: plan for case, plan in planned.items() if plan.launches[0].family == "pool_staged"}
+    loads = {str(case): shared_memory_load(case.problem(), plan) for case, plan in staged.items()}
+    assert loads
+    assert {case: load for case, load in loads.items() if load > 0.8} == {}
 
 
 @pytest.mark.parametrize("card", [H100, RTX_4090], ids=["H100", "RTX_4090"])

@@ -1,7 +1,7 @@
 """The common windows: 2x2 with stride 2, and 3x3 with stride 1 or 2. See pool/slide.cuh."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice, product
 from math import gcd, prod
 from statistics import fmean
@@ -107,6 +107,13 @@ def _direct_candidates(problem: PoolProblem, device: Device) -> Iterator[Candida
     yield Candidate(variant, windows.seconds(problem, device, 3 * problem.x.numel), build)
 
 
+def _bank_conflicts(addresses: Iterable[int]) -> float:
+    """The most words on one bank when a block's threads take the first of `addresses`, averaged over warps."""
+    words = [address // 4 for address in islice(addresses, THREADS)]
+    warps = [Counter(word % 32 for word in set(words[at : at + 32])) for at in range(0, len(words), 32)]
+    return fmean(max(banks.values()) for banks in warps)
+
+
 class _Walk(NamedTuple):
     """How a block's threads share a tile."""
 
@@ -168,21 +175,36 @@ class _Staged(NamedTuple):
         elif layers := THREADS // (lines * (strips + 1)):
             yield _Walk(tile._replace(layers=layers), ceil_div(tile.rows, strips + 1))
 
-    def _conflicts(self, walk: _Walk, x: dict[str, Any]) -> float:
-        """The most words on one bank when a warp reaches into its strips of the stage `x`, averaged over warps."""
-        stride, counts = self.axes[0].stride, self.items(walk.tile, walk.strip)
-        layers = [turn * walk.layer_step % counts.layers * x["layer_pitch"] for turn in range(min(counts.layers, 64))]
-        pitches = x["row_pitch"] * walk.strip * stride, x["column_pitch"] * self.width * stride, x["element"]
-        inner = (range(0, min(count, THREADS) * pitch, pitch) for count, pitch in zip(counts[1:], pitches, strict=True))
-        words = [sum(lane) // 4 for lane in islice(product(layers, *inner), THREADS)]
-        warps = [Counter(word % 32 for word in set(words[at : at + 32])) for at in range(0, len(words), 32)]
-        return fmean(max(banks.values()) for banks in warps)
+    def _reach(self, name: str) -> tuple[int, range]:
+        """In the source or the target: the cells to a step, and the columns that the first strip touches."""
+        axis = self.axes[1]
+        overlap, across = axis.taps - axis.stride, self.width * axis.stride
+        if self.problem.pass_ == "forward":
+            if name == "source":
+                return axis.stride, range(-axis.padding, across + overlap - axis.padding)
+            return 1, range(self.width)
+        first_step, padding = divmod(axis.padding, axis.stride)
+        if name == "source":
+            return 1, range(first_step - overlap, first_step + self.width)
+        return axis.stride, range(-padding, across - padding)
 
-    def _cost(self, walk: _Walk, x: dict[str, Any]) -> float:
+    def _conflicts(self, walk: _Walk, name: str, stage: dict[str, Any]) -> Iterator[float]:
+        """The bank conflicts of each column of a strip. They differ, since the nearest cell stands in for padding."""
+        counts, last = self.items(walk.tile, walk.strip), self.boxes(walk.tile)[name].columns - 1
+        stride, reach = self._reach(name)
+        turns, rows, strips, depths = (range(min(count, THREADS)) for count in counts)
+        layers = [turn * walk.layer_step % counts.layers * stage["layer_pitch"] for turn in turns]
+        tops = [row * walk.strip * stride * stage["row_pitch"] for row in rows]
+        channels = [depth * stage["element"] for depth in depths]
+        for column in reach:
+            columns = [min(max(i * self.width * stride + column, 0), last) * stage["column_pitch"] for i in strips]
+            yield _bank_conflicts(map(sum, product(layers, tops, columns, channels)))
+
+    def _cost(self, walk: _Walk, stages: dict[str, Stage]) -> float:
         """Per layer, in steps of one warp. Up to two-way bank conflicts mostly hide behind other instructions."""
         overlap = self.axes[0].taps - self.axes[0].stride
         steps = round_up(walk.strip, max(overlap, 1)) + overlap / 2
-        conflicts = self._conflicts(walk, x)
+        conflicts = fmean(c for name in ("source", "target") for c in self._conflicts(walk, name, stages[name].params))
         each = 1.5 + steps * max(0.8 + conflicts / 10, conflicts / 2)
         warps = ceil_div(prod(self.items(walk.tile, walk.strip)), 32)
         turns = ceil_div(warps, THREADS // 32)
@@ -197,9 +219,10 @@ class _Staged(NamedTuple):
 
     def plan(self, variant: Variant, device: Device) -> Plan:
         tile = self.tiler.choose(device, _TILE_BYTES)
-        x = self.stages(tile)["source" if self.problem.pass_ == "forward" else "target"].params
+        layout = self.stages(tile)
+        x = layout["source" if self.problem.pass_ == "forward" else "target"].params
         walks = {option for walk in self._walks(tile) for option in (walk, self._staggered(walk, x))}
-        walk = min(sorted(walks), key=lambda walk: self._cost(walk, x))
+        walk = min(sorted(walks), key=lambda walk: self._cost(walk, layout))
         stages, shared_bytes = tiles.pack_stages(self.stages(walk.tile))
         staged = {"windows": windows.window_params(self.problem), "tiling": tiles.tiling(walk.tile, self.totals)}
         launch = variant.launch(
