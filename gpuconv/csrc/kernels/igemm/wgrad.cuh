@@ -129,11 +129,13 @@ __device__ void igemm_wgrad(const IgemmWgradParams& p) {
   Feed feed(p, work);
   typename Tile::Sums sums = {};
   mainloop<Math, Tile>(sums, feed, work.steps);
+  // The shuffle makes the compiler find the taps afresh, instead of holding them in registers through the main loop.
+  const WgradWork again(p, __shfl_sync(kFullWarp, blockIdx.x, 0), Feed::kChannels, Tile::kN, Feed::kTaps);
   const int first_channel = work.first_channel + Feed::warp_channel(),
             first_filter = work.first_filter + Feed::warp_filter();
 #pragma unroll
   for (int i = 0; i < Tile::kFragmentsM; ++i) {
-    store_wgrad<T>(sums[i], p, work, work.tap(p, kHalo ? i : 0), first_channel + (kHalo ? 0 : 16 * i), first_filter);
+    store_wgrad<T>(sums[i], p, work, again.tap(p, kHalo ? i : 0), first_channel + (kHalo ? 0 : 16 * i), first_filter);
   }
   if (feed.sums_bias()) feed.bias.store(p, work, first_filter + 16 * Feed::first_bias_fragment());
 }
