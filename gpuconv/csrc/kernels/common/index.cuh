@@ -20,6 +20,13 @@ GPUCONV_DEVICE Division divide(int n, const Divisor& by) {
   return {quotient, n - quotient * by.value};
 }
 
+// Takes the fastest coordinate off a flat index.
+GPUCONV_DEVICE int take_coordinate(int& index, const Divisor& size) {
+  const Division at = divide(index, size);
+  index = at.quotient;
+  return at.remainder;
+}
+
 template <class T>
 GPUCONV_DEVICE T* element(const TensorRef& tensor, int64 n, int64 c, int64 h, int64 w) {
   return static_cast<T*>(tensor.data) + (n * tensor.n + c * tensor.c + h * tensor.h + w * tensor.w);

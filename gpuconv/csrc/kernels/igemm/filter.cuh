@@ -44,11 +44,10 @@ __device__ void pack_filter(const PackFilterParams& p) {
   const Element* source = static_cast<const Element*>(p.source);
   Element* target = static_cast<Element*>(p.target);
   const auto step = [&](const PackDimension& dimension) {
-    const Division at = divide(index, dimension.size);
-    index = at.quotient;
-    source += at.remainder * dimension.source_stride;
-    target += at.remainder * dimension.target_stride;
-    channel += at.remainder * dimension.channel_step;
+    const int at = take_coordinate(index, dimension.size);
+    source += at * dimension.source_stride;
+    target += at * dimension.target_stride;
+    channel += at * dimension.channel_step;
   };
   step(p.first), step(p.second), step(p.third), step(p.fourth), step(p.fifth);
   Pack<Element, kPerChunk<Element>> chunk;

@@ -36,16 +36,12 @@ struct ConvWork {
 
   // Work that shares input pixels is adjacent, so it meets them in L2.
   GPUCONV_DEVICE ConvWork(const IgemmConvParams& p, int index, int tile_filters) {
-    const auto take = [&](const Divisor& size) {
-      const Division at = divide(index, size);
-      index = at.quotient;
-      return at.remainder;
-    };
-    first_filter = take(p.filter_tiles) * tile_filters;
-    columns = p.transposed ? Taps::backward(p.columns, take(p.columns.phases)) : Taps::forward(p.columns);
-    rows = p.transposed ? Taps::backward(p.rows, take(p.rows.phases)) : Taps::forward(p.rows);
-    group = take(p.groups);
-    split = take(p.splits);
+    first_filter = take_coordinate(index, p.filter_tiles) * tile_filters;
+    columns =
+        p.transposed ? Taps::backward(p.columns, take_coordinate(index, p.columns.phases)) : Taps::forward(p.columns);
+    rows = p.transposed ? Taps::backward(p.rows, take_coordinate(index, p.rows.phases)) : Taps::forward(p.rows);
+    group = take_coordinate(index, p.groups);
+    split = take_coordinate(index, p.splits);
     tile = PixelTile::at(p.grid, index);
     first_channel = split * p.split_channels;
     end_channel = min(first_channel + p.split_channels, p.input.channels);

@@ -19,17 +19,12 @@ struct WgradWork {
 
   // Work that shares pixels is adjacent, so it meets them in L2.
   GPUCONV_DEVICE WgradWork(const IgemmWgradParams& p, int index, int tile_channels, int tile_filters, int tile_taps) {
-    const auto take = [&](const Divisor& size) {
-      const Division at = divide(index, size);
-      index = at.quotient;
-      return at.remainder;
-    };
-    first_filter = take(p.filter_tiles) * tile_filters;
-    first_channel = take(p.channel_tiles) * tile_channels;
-    first_tap = take(p.tap_parts) * tile_taps;
-    group_s = take(p.column_groups);
-    group_r = take(p.row_groups);
-    group = take(p.groups);
+    first_filter = take_coordinate(index, p.filter_tiles) * tile_filters;
+    first_channel = take_coordinate(index, p.channel_tiles) * tile_channels;
+    first_tap = take_coordinate(index, p.tap_parts) * tile_taps;
+    group_s = take_coordinate(index, p.column_groups);
+    group_r = take_coordinate(index, p.row_groups);
+    group = take_coordinate(index, p.groups);
     split = index;
     group_columns = tile_taps == 1 ? 1 : ceil_div(p.columns.taps - group_s, p.columns.period);
     group_taps = tile_taps == 1 ? 1 : ceil_div(p.rows.taps - group_r, p.rows.period) * group_columns;
