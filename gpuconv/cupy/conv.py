@@ -166,8 +166,8 @@ def conv_transpose2d(
     """`torch.nn.functional.conv_transpose2d`."""
     y, w, bias = _operands("conv_transpose2d", input, weight, bias)
     geometry = shapes.transposed_geometry(stride, padding, output_padding, dilation, groups)
-    size, channels_last = shapes.transposed_size(y.shape[2:], w.shape[2:], geometry), any_channels_last(y, w)
-    (x,) = run(shapes.dgrad, (_for_groups(y, geometry, channels_last), w, bias), (size, *geometry, channels_last))
+    channels_last = any_channels_last(y, w)
+    (x,) = run(shapes.dgrad, (_for_groups(y, geometry, channels_last), w, bias), (None, *geometry, channels_last))
     return _unbatched(x, input)
 
 
@@ -189,8 +189,8 @@ def conv_transpose2d_backward(
     _require_known(op, wanted)
     y, w, bias, gradient = _operands(op, input, weight, bias, grad_output=grad_output)
     geometry = shapes.transposed_geometry(stride, padding, output_padding, dilation, groups)
-    size, channels_last = shapes.transposed_size(y.shape[2:], w.shape[2:], geometry), any_channels_last(y, w)
-    output = shapes.dgrad(view_of(y), view_of(w), None if bias is None else view_of(bias), size, *geometry).x
+    channels_last = any_channels_last(y, w)
+    output = shapes.dgrad(view_of(y), view_of(w), None if bias is None else view_of(bias), None, *geometry).x
     gradient = output_gradient(op, gradient, output, output.shape[-input.ndim :])
     if not gradient.size:
         return _zeros(wanted, input, w, bias)

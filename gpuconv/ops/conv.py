@@ -10,7 +10,7 @@ from gpuconv.ops import activations
 from gpuconv.ops.batching import AsGroups
 from gpuconv.ops.operator import Operator
 from gpuconv.shapes import conv as shapes
-from gpuconv.shapes.view import View, is_channels_last
+from gpuconv.shapes.view import is_channels_last
 
 _GEOMETRY = "int[2] stride, SymInt[4] padding, int[2] dilation, int groups"
 
@@ -123,14 +123,6 @@ def _fprop_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return dx, dw, dbias if needs_bias else None, gradient if needs_residual else None
 
 
-def _describe_dgrad(y: View, w: View, bias: View | None, size: Any, *options: Any) -> shapes.ConvProblem:
-    """A transposed convolution leaves its size to the geometry, so that `torch.jit.trace` does not fix it."""
-    if size is None:
-        shapes.require_ranks("conv_transpose2d", y.shape, w.shape)
-        size = shapes.transposed_size(y.shape[-2:], w.shape[2:], _geometry(options))
-    return shapes.dgrad(y, w, bias, size, *options)
-
-
 def _setup_dgrad(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     y, w = inputs[:2]
     ctx.geometry, ctx.channels_last, ctx.shape = _geometry(inputs[4:]), is_nhwc(output), y.shape
@@ -177,7 +169,7 @@ fprop = Operator(
 dgrad = Operator(
     f"conv2d_dgrad(Tensor gradient, Tensor weight, Tensor? bias, SymInt[2]? size, {_GEOMETRY}, bool? channels_last) "
     "-> Tensor",
-    _describe_dgrad,
+    shapes.dgrad,
     _setup_dgrad,
     _dgrad_backward,
     AsGroups(channel_axes=(1, 0, 0), output_axis=1, groups=7),

@@ -251,14 +251,14 @@ def dgrad(
     y: View,
     w: View,
     bias: View | None,
-    size: Pair,
+    size: Pair | None,
     stride: Pair,
     padding: Padding,
     dilation: Pair,
     groups: int,
     channels_last: bool | None = None,
 ) -> ConvProblem:
-    """`size` is the height and width of x."""
+    """`size` is the height and width of x. A transposed convolution gives None, and leaves it to the geometry."""
     op, geometry = "conv_transpose2d", (stride, padding, dilation, groups)
     _check_operands(op, y, {"weight": w, "bias": bias}, geometry)
     _check_filter(op, w, groups)
@@ -270,6 +270,8 @@ def dgrad(
     if w.shape[1] == 0:
         raise RuntimeError(f"{op}: weight has shape {w.shape}; it needs at least one output channel")
     _check_bias(op, bias, w.shape[1] * groups)
+    if size is None:
+        size = transposed_size(y.shape[2:], w.shape[2:], geometry)
     least = 1 if y.shape[0] != 0 else 0
     if size[0] < least or size[1] < least:
         raise RuntimeError(f"{op}: the output would be {size[0]}x{size[1]}; lower the padding")
