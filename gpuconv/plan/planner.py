@@ -9,6 +9,8 @@ from gpuconv.plan.types import Candidate, Plan, Tier
 from gpuconv.shapes.conv import ConvProblem
 from gpuconv.shapes.view import Problem
 
+_STRIDE_LIMIT, _REACH_LIMIT = 2**10, 2**16  # of tuned convolutions; the reach is dilation or padding
+
 # Process-wide, since autograd runs a CUDA backward pass on a thread of its own.
 restriction: frozenset[str] = frozenset()
 
@@ -30,21 +32,23 @@ def restrict(*names: str) -> Iterator[None]:
         restriction = outer
 
 
-def _is_freak(problem: Problem) -> bool:
-    """Only the general kernels deal with empty inputs, and with options whose products would pass 32 bits."""
-    if isinstance(problem, ConvProblem) and max(64 * max(problem.stride), *problem.dilation, *problem.padding) >= 2**16:
+def _needs_general_kernels(problem: Problem) -> bool:
+    """Only they deal with empty inputs, and with options whose products would pass 32 bits."""
+    if isinstance(problem, ConvProblem) and (
+        max(problem.stride) >= _STRIDE_LIMIT or max(*problem.dilation, *problem.padding) >= _REACH_LIMIT
+    ):
         return True
     return any(view is not None and view.numel == 0 for view in problem.inputs.values())
 
 
 def candidates(problem: Problem, device: Device, tiers: tuple[Tier, ...] = tuple(Tier)) -> list[Candidate]:
     """Every way in which these tiers can solve the problem, best predicted first."""
-    freak = _is_freak(problem)
+    general_only = _needs_general_kernels(problem)
     ranked = [
         (family.tier, candidate)
         for family in FAMILIES
         if isinstance(problem, family.problem_type) and family.tier in tiers
-        if not freak or family.tier == Tier.GENERAL
+        if not general_only or family.tier == Tier.GENERAL
         for candidate in family.candidates(problem, device)
     ]
     return [candidate for _, candidate in sorted(ranked, key=lambda entry: (entry[0], entry[1].seconds))]
