@@ -11,9 +11,7 @@ namespace gpuconv {
 GPUCONV_DEVICE int64 unfolded_offset(const UnfoldParams& p, int index) {
   int64 offset = 0;
   const auto take = [&](const UnfoldDimension& dimension) {
-    const Division split = divide(index, dimension.size);
-    offset += split.remainder * dimension.stride;
-    index = split.quotient;
+    offset += take_coordinate(index, dimension.size) * dimension.stride;
   };
   take(p.first), take(p.second), take(p.third), take(p.fourth), take(p.fifth);
   return offset + index * p.last_stride;
